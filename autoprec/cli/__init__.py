@@ -1,0 +1,53 @@
+"""The `autoprec` command.
+
+Each subcommand is a module with `SUMMARY` and `main(argv) -> int`. It imports torch only inside `main`,
+so that `--help` and mistakes in the arguments are answered at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import autoprec
+from autoprec.cli import run, train
+from autoprec.errors import AutoPrecError, did_you_mean
+
+COMMANDS = {"train": train, "run": run}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in COMMANDS:
+        parser = _parser()
+        if words and not words[0].startswith("-"):
+            parser.error(f"unknown command {words[0]!r}.{did_you_mean(words[0], COMMANDS)}")
+        parser.parse_args(words[:1])
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        # Each command parses its own words: argparse's subparsers would take a script's options for theirs.
+        return COMMANDS[words[0]].main(words[1:])
+    except AutoPrecError as error:
+        print(f"autoprec: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nautoprec: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    commands = "\n".join(f"  {name:<8}{command.SUMMARY}" for name, command in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="autoprec",
+        usage="%(prog)s [-h] [--version] COMMAND ...",
+        description=f"{autoprec.__doc__}\n\ncommands:\n{commands}",
+        epilog="Start with: autoprec train quickstart\nFor a command's options: autoprec COMMAND --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"autoprec {metadata.version('autoprec')}")
+    return parser

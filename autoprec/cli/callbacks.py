@@ -1,0 +1,72 @@
+"""Trainer callbacks for a person at a terminal: short progress lines, and a Ctrl-C that saves."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import ProgressCallback, TrainerCallback
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SHOWN = {
+    "loss": "loss",
+    "eval_loss": "eval loss",
+    "eval_accuracy": "eval accuracy",
+    "rewards/accuracies": "chosen wins",
+    "grad_norm": "gradient norm",
+    "learning_rate": "learning rate",
+}
+
+
+class Progress(ProgressCallback):
+    """Trainer's bar, with a few figures a line in place of a dict. trainer_state.json keeps them all."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        figures = [f"{name} {logs[key]:.4g}" for key, name in _SHOWN.items() if logs.get(key) is not None]
+        if figures and self.training_bar is not None:
+            self.training_bar.write(f"step {state.global_step}: {', '.join(figures)}")
+
+
+class SaveOnSignal(TrainerCallback):
+    """Ends training with a checkpoint at the end of the step in which Ctrl-C or SIGTERM arrives."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.stopped_by = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        # Python lets only the main thread set handlers.
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        # A launcher passes on the Ctrl-C that the terminal has sent already, so there a repeat means nothing.
+        if self.received and number == signal.SIGINT and "RANK" not in os.environ:
+            raise KeyboardInterrupt
+        self.received = number
+        # Not print: the signal may have arrived in the middle of one.
+        os.write(
+            2, b"\nautoprec: stopping after this step, to save a checkpoint. Ctrl-C again stops at once.\n"
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        received = self.received
+        if args.world_size > 1:
+            # Ranks get a signal at different moments, and one that stopped alone would hang the others.
+            shared = torch.tensor(received, device=args.device)
+            torch.distributed.all_reduce(shared, op=torch.distributed.ReduceOp.MAX)
+            received = int(shared)
+        if received and state.global_step < state.max_steps:
+            self.stopped_by = received
+            control.should_save = control.should_training_stop = True

@@ -1,0 +1,117 @@
+"""Rows of JSON and JSON Lines files, read a piece at a time. The content tells which, not the name."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from autoprec.cli.data.columns import Layout, find_layout
+from autoprec.cli.data.encoding import MAX_ROW_CHARACTERS, detect_encoding, open_text
+from autoprec.errors import AutoPrecError
+
+_CHUNK = 64 * 1024
+_GAP = re.compile(r"[\s,\ufeff]*")
+# Numbers stay as typed, so that 1.50 is not trained on as 1.5. NaN is how pandas writes a missing value.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+
+def json_rows(path: Path, layouts: Sequence[Layout]) -> Iterator[tuple[str, dict[str, Any]]]:
+    with open_text(path, detect_encoding(path)) as file:
+        values = _Scanner(file, path).values()
+        first = list(itertools.islice(values, 2))
+        inner = _unwrap(first[0][1], layouts) if len(first) == 1 else None
+        placed = (
+            ((f"line {line}", value) for line, value in itertools.chain(first, values))
+            if inner is None
+            else ((f"row {number}", value) for number, value in enumerate(inner, start=1))
+        )
+        for place, value in placed:
+            if not isinstance(value, dict | str | None):
+                raise AutoPrecError(f'{path}, {place}: a row must be an object, such as {{"text": "..."}}.')
+            yield place, {"text": value} if isinstance(value, str) else value or {}
+
+
+def _unwrap(value: Any, layouts: Sequence[Layout]) -> list[Any] | None:
+    """The rows inside a file's only value: `{"data": [rows]}`, or a list or mapping for each column."""
+    if not isinstance(value, dict) or not value:
+        return None
+    if not find_layout(layouts, value):
+        lists = [
+            item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
+        ]
+        if len(lists) == 1:
+            return lists[0]
+    if all(isinstance(column, dict) for column in value.values()):
+        index = dict.fromkeys(key for column in value.values() for key in column)
+        return [{name: column.get(key) for name, column in value.items()} for key in index]
+    is_column = [isinstance(item, list) and item and not isinstance(item[0], dict) for item in value.values()]
+    if all(is_column) and len({len(column) for column in value.values()}) == 1:
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+    return None
+
+
+class _Scanner:
+    """Yields a file's values with their lines, taking the items of a top-level array one by one."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self.file, self.path = file, path
+        self.text, self.position, self.line = "", 0, 1
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        in_array = False
+        while character := self._peek():
+            if character == ("]" if in_array else "["):
+                in_array = not in_array
+                self._advance(self.position + 1)
+            elif character not in '{"n[':
+                raise self._invalid(self.line, "expected a row in braces")
+            else:
+                yield self.line, self._decode()
+        if in_array:
+            raise self._invalid(self.line, "the file ends before its closing ]")
+
+    def _peek(self) -> str:
+        while True:
+            gap = _GAP.match(self.text, self.position)
+            self._advance(gap.end() if gap else self.position)
+            if self.position < len(self.text) or not self._read_more():
+                return self.text[self.position : self.position + 1]
+
+    def _decode(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+            except RecursionError:
+                raise self._invalid(self.line, "it is nested too deeply") from None
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.position, error.pos)
+                cut_short = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
+                if not (cut_short and self._read_more()):
+                    row = f", in the row that starts on line {self.line}" if line != self.line else ""
+                    raise self._invalid(line, error.msg.removesuffix(" at").lower() + row) from None
+            else:
+                self._advance(end)
+                return value
+
+    def _advance(self, end: int) -> None:
+        self.line += self.text.count("\n", self.position, end)
+        self.position = end
+
+    def _read_more(self) -> bool:
+        rest = self.text[self.position :]
+        if len(rest) >= MAX_ROW_CHARACTERS:
+            raise AutoPrecError(
+                f"{self.path}, line {self.line}: one JSON value is longer than the limit of "
+                f"{MAX_ROW_CHARACTERS:,} characters. Save the rows as JSON Lines or as one top-level array."
+            )
+        # Doubling keeps the repeated attempts at a long value linear in its length.
+        more = self.file.read(max(_CHUNK, len(rest)))
+        self.text, self.position = rest + more, 0
+        return bool(more)
+
+    def _invalid(self, line: int, cause: str) -> AutoPrecError:
+        return AutoPrecError(f"{self.path}, line {line}: not valid JSON: {cause}. Correct or remove the row.")

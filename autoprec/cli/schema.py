@@ -1,0 +1,58 @@
+"""The keys of a recipe, as OmegaConf structured configs. docs/recipes.md describes each."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from omegaconf import MISSING
+
+
+@dataclasses.dataclass
+class ModelSection:
+    name: str = MISSING
+    revision: str | None = None
+    dtype: str = "auto"
+    attn_implementation: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclasses.dataclass
+class DataSection:
+    path: str = MISSING
+    subset: str | None = None
+    split: str | None = None
+    eval_path: str | None = None
+    eval_size: float | None = None
+    input_column: str | None = None
+    target_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
+    template: str = "{input}"
+    chat: bool | None = None
+    max_length: int = 512
+    max_target_length: int = 128
+
+    def named_columns(self) -> dict[str, str]:
+        """The columns that the recipe names, by role."""
+        names = {role: getattr(self, f"{role}_column") for role in ("input", "target", "chosen", "rejected")}
+        return {role: name for role, name in names.items() if name}
+
+
+@dataclasses.dataclass
+class QuantizationSection:
+    bits: int = 4
+    type: str = "nf4"
+    double_quant: bool = True
+
+
+@dataclasses.dataclass
+class Recipe:
+    task: str = MISSING
+    model: ModelSection = dataclasses.field(default_factory=ModelSection)
+    data: DataSection = dataclasses.field(default_factory=DataSection)
+    # These three take the fields of a class that is defined elsewhere, and are checked against it.
+    training: dict[str, Any] = dataclasses.field(default_factory=dict)
+    peft: dict[str, Any] | None = None
+    autoprec: dict[str, Any] = dataclasses.field(default_factory=dict)
+    quantization: QuantizationSection | None = None

@@ -1,0 +1,98 @@
+"""One run of a recipe, from the checks to the saved model."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+from autoprec.cli.console import count, explained, note
+from autoprec.cli.run_folder import LABELS_FILE, RunFolder
+from autoprec.cli.schema import Recipe
+from autoprec.cli.tasks import TASKS
+from autoprec.files import write_atomically
+
+Metrics = dict[str, float]
+
+_MEMORY_ADVICE = (
+    "Lower training.per_device_train_batch_size and raise training.gradient_accumulation_steps to match, "
+    "lower data.max_length, or add peft and quantization sections."
+)
+
+
+def train(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
+    """Run the recipe and return the exit status."""
+    # Each import takes seconds, so it waits until all that can be checked without it has been.
+    import datasets
+
+    from autoprec.cli.data.store import load_splits
+
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    task = TASKS[recipe.task]
+    splits = load_splits(recipe.data, task.layouts, allow_chat=task.trl_prefix is not None)
+
+    import torch
+
+    from autoprec.cli.trainers import build_trainer
+
+    with (
+        explained("the device ran out of memory", _MEMORY_ADVICE, (torch.OutOfMemoryError,)),
+        explained(f"the run in {folder.path} cannot go on", kinds=(OSError,)),
+    ):
+        trainer = build_trainer(recipe, splits)
+        # Only now, so that a mistake in the new run never costs the old one.
+        if trainer.args.should_save:
+            folder.start(recipe)
+        trainer.accelerator.wait_for_everyone()
+        return _fit(trainer, recipe, folder, resume_command)
+
+
+def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
+    from transformers import ProgressCallback
+
+    from autoprec.cli.callbacks import Progress, SaveOnSignal
+
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(Progress)
+    stopper = SaveOnSignal()
+    trainer.add_callback(stopper)
+
+    before = _evaluate(trainer)
+    if before:
+        note(f"eval loss before training: {before['eval_loss']:.4f}")
+    with stopper.listening():
+        results = trainer.train(resume_from_checkpoint=folder.checkpoint).metrics
+        if stopper.stopped_by:
+            note(f"stopped at step {trainer.state.global_step}. To go on:\n  {resume_command}")
+            return 128 + stopper.stopped_by
+        with explained(f"cannot save the model in {folder.path}"):
+            trainer.save_model()
+    if recipe.task == "classification" and trainer.args.should_save:
+        # An adapter is saved without the model's config, which would hold these.
+        write_atomically(folder.path / LABELS_FILE, json.dumps(trainer.model.config.id2label, indent=2))
+    after = _evaluate(trainer)
+    trainer.save_state()
+    if after:
+        trainer.save_metrics("eval", {**after, "eval_loss_before": before["eval_loss"]})
+    # Last, because this file marks the run as finished.
+    trainer.save_metrics("train", results)
+    if trainer.is_world_process_zero():
+        done = f"Trained for {count(trainer.state.global_step, 'step')}. The model is in {folder.path}"
+        print(*_comparison(before, after), done, sep="\n")
+    return 0
+
+
+def _evaluate(trainer: Any) -> Metrics:
+    return {} if trainer.eval_dataset is None else trainer.evaluate()
+
+
+def _comparison(before: Metrics, after: Metrics) -> list[str]:
+    lines = [
+        f"{key.replace('_', ' ')}: {before[key]:.4f} before, {after[key]:.4f} after"
+        for key in ("eval_loss", "eval_accuracy")
+        if key in after
+    ]
+    if after and not after["eval_loss"] < before["eval_loss"]:
+        lines.append("The eval loss did not fall. Check the learning rate, the number of steps and the data.")
+    return lines

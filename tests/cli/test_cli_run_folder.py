@@ -1,0 +1,112 @@
+"""A run's folder is never overwritten unasked, and an interrupted run goes on to the same weights."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from autoprec.cli.callbacks import Progress
+
+
+@pytest.fixture
+def train(autoprec, tiny):
+    def run(*words):
+        return autoprec("train", "quickstart", f"model.name={tiny('t5')}", "training.max_steps=1", *words)
+
+    return run
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Arranges for signals to arrive in the middle of a step."""
+
+    def at(step, *numbers):
+        def on_step_begin(self, args, state, control, **kwargs):
+            for number in numbers if state.global_step + 1 == step else ():
+                signal.raise_signal(number)
+
+        monkeypatch.setattr(Progress, "on_step_begin", on_step_begin)
+
+    return at
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_finished_run_is_replaced_only_when_asked_and_only_by_a_run_that_starts(train):
+    folder = Path("runs/quickstart")
+    assert train("training.save_strategy=steps").status == 0
+    (folder / "notes.txt").write_text("mine")
+    first = contents(folder)
+
+    refused = train()
+    assert refused.status == 1
+    assert "finished run. Pass --overwrite" in refused.err
+    assert train("--overwrite", "peft.target_modules=nothing").status == 1
+    assert "the model that it starts from" in train("--overwrite", f"model.name={folder}").err
+    assert contents(folder) == first
+
+    assert train("--overwrite", "peft.method=lora").status == 0
+    assert (folder / "adapter_model.safetensors").exists()
+    assert not any((folder / name).exists() for name in ("model.safetensors", "config.json", "checkpoint-1"))
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_folder_that_holds_a_model_or_is_a_file_is_refused(train, tiny):
+    assert "already holds a model" in train(f"training.output_dir={tiny('bert')}").err
+    Path("file").touch()
+    assert "not a writable folder" in train("training.output_dir=file/run").err
+
+
+def test_the_saved_recipe_repeats_the_run(train, autoprec):
+    train("training.output_dir=first", "training.hub_token=not-for-disk")
+    assert "not-for-disk" not in Path("first/autoprec_recipe.yaml").read_text()
+    assert autoprec("train", "first/autoprec_recipe.yaml", "training.output_dir=second").status == 0
+    assert Path("first/model.safetensors").read_bytes() == Path("second/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_resumes_to_the_same_weights(train, interrupt, number):
+    steps, handler = "training.max_steps=6", signal.getsignal(number)
+    train(steps, "training.output_dir=unbroken")
+    interrupt(4, number)
+    stopped = train(steps)
+    assert stopped.status == 128 + number
+    assert "stopped at step 4" in stopped.err
+    assert f"{steps} --resume" in stopped.err
+    assert signal.getsignal(number) == handler
+    assert "unfinished run" in train(steps).err
+    assert "data.max_length was 256 and is 9" in train(steps, "data.max_length=9", "--resume").err
+
+    assert train(steps, "--resume").status == 0
+    assert (
+        Path("runs/quickstart/model.safetensors").read_bytes()
+        == Path("unbroken/model.safetensors").read_bytes()
+    )
+
+
+def test_a_second_ctrl_c_stops_at_once(train, interrupt):
+    interrupt(1, signal.SIGINT, signal.SIGINT)
+    result = train()
+    assert result.status == 130
+    assert "interrupted" in result.err
+    assert not Path("runs/quickstart/train_results.json").exists()
+
+
+def test_a_named_checkpoint_resumes_into_another_folder(train):
+    train(
+        "training.max_steps=2",
+        "training.save_strategy=steps",
+        "training.save_steps=1",
+        "training.output_dir=a",
+    )
+    again = [
+        "training.max_steps=2",
+        "training.resume_from_checkpoint=a/checkpoint-1",
+        "training.output_dir=b",
+    ]
+    assert train(*again, "training.learning_rate=1").status == 0
+    # The learning rate comes from the checkpoint's scheduler, so equal weights show that it was loaded.
+    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+    assert "finished run" in train(*again).err
