@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -61,7 +62,18 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
     values |= _precision_flags(values, load_config(recipe.autoprec).dtype)
     _check_values(values, evaluates)
     with explained("the recipe's training section is not valid"):
-        return owner(**values)
+        args = owner(**values)
+        _try_optimizer(args)
+    return args
+
+
+def _try_optimizer(args: transformers.TrainingArguments) -> None:
+    """Trainer finds a missing package or scheduler option only when it trains, after the download."""
+    # Some optimizers cannot be named without the model, and say so with a ValueError.
+    with contextlib.suppress(ValueError):
+        transformers.Trainer.get_optimizer_cls_and_kwargs(args)
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+    transformers.get_scheduler(args.lr_scheduler_type, stand_in, 1, 1_000_000, args.lr_scheduler_kwargs)
 
 
 def _precision_flags(values: dict[str, Any], dtype: str) -> dict[str, bool]:
@@ -77,6 +89,8 @@ def _check_values(values: dict[str, Any], evaluates: bool) -> None:
         raise AutoPrecError(
             "training.max_steps is 0; use a number of steps, or -1 to go by num_train_epochs."
         )
+    if not 0 <= values.get("seed", 0) < 2**32:
+        raise AutoPrecError(f"training.seed is {values['seed']}; use a number from 0 to {2**32 - 1}.")
     if not evaluates and (values.get("eval_strategy", "no") != "no" or values.get("eval_on_start")):
         raise AutoPrecError("the training section asks for evaluation, but data.eval_size is 0. Change one.")
 

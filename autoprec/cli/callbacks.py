@@ -55,10 +55,9 @@ class SaveOnSignal(TrainerCallback):
         if self.received and number == signal.SIGINT and "RANK" not in os.environ:
             raise KeyboardInterrupt
         self.received = number
+        again = "" if "RANK" in os.environ else " Ctrl-C again stops at once."
         # Not print: the signal may have arrived in the middle of one.
-        os.write(
-            2, b"\nautoprec: stopping after this step, to save a checkpoint. Ctrl-C again stops at once.\n"
-        )
+        os.write(2, f"\nautoprec: stopping after this step, to save a checkpoint.{again}\n".encode())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         received = self.received

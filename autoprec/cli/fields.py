@@ -15,6 +15,7 @@ from autoprec.errors import AutoPrecError, did_you_mean
 
 # YAML 1.1 reads 1e-4 as text, because it has no dot.
 _EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
+_NAMES = re.compile(r"[\w.]+(\s*,\s*[\w.]+)*")
 _WORDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
 
 
@@ -55,6 +56,9 @@ def _fit(value: Any, annotation: Any, key: str) -> Any:
                 return int(word) if word.isdigit() else int(number)
             if "float" in kinds and math.isfinite(number):
                 return number
+    # PEFT takes one string for a pattern of whole names, which `q_proj,v_proj` is never meant as.
+    if "list" in kinds and key.startswith("peft.") and _NAMES.fullmatch(str(value)):
+        return [int(name) if name.isdigit() else name for name in re.split(r"\s*,\s*", str(value))]
     if kinds & {"str", "literal"}:
         # YAML reads the `no` of `save_strategy: no` as False.
         return "no" if value is False else str(value)

@@ -18,7 +18,7 @@ from autoprec.cli.schema import DataSection, ModelSection, QuantizationSection, 
 from autoprec.cli.tasks import TASKS
 from autoprec.config import format_name, load_config
 from autoprec.errors import AutoPrecError, did_you_mean
-from autoprec.files import parse_yaml, read_yaml
+from autoprec.files import parse_yaml, read_json, read_yaml
 
 # References can refer to references, so a few dozen could expand to gigabytes.
 MAX_REFERENCES = 16
@@ -50,7 +50,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     _check_task(recipe)
     _check_data(recipe.data)
     _check_model(recipe)
-    load_config(recipe.autoprec)
+    plan = load_config(recipe.autoprec).plan
+    if plan is not None:
+        read_json(plan, "plan")
     return recipe
 
 
@@ -68,7 +70,12 @@ def _override(values: dict[str, Any], word: str) -> str:
         holder = holder[parent]
     # Plain values stay text until their field's type is known, so that a column named 007 keeps its name.
     is_yaml = len(parents) == 2 or (text.startswith(("[", "{")) and key != "data.template")
-    holder[leaf] = parse_yaml(text, key, "override") if is_yaml or text in ("", "null") else text
+    value = parse_yaml(text, key, "override") if is_yaml or text in ("", "null") else text
+    # autoprec.tolerance gives null a meaning of its own.
+    if value is None and leaf in holder and key != "autoprec.tolerance":
+        del holder[leaf]
+    else:
+        holder[leaf] = value
     # Asking for one 16-bit format replaces the recipe's choice of the other.
     other = {"training.fp16": "bf16", "training.bf16": "fp16"}.get(key)
     if other and text.lower() in ("true", "yes", "on", "1"):

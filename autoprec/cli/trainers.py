@@ -18,7 +18,9 @@ from autoprec.cli.models import DTYPES, load_model, load_model_config, load_toke
 from autoprec.cli.schema import Recipe
 from autoprec.cli.tasks import TASKS
 from autoprec.cli.tokenizing import report_dropped, tokenize
+from autoprec.config import load_config
 from autoprec.errors import AutoPrecError
+from autoprec.hardware import Hardware
 from autoprec.integrations.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
 
 _MODEL_KINDS = {
@@ -30,6 +32,7 @@ _MODEL_KINDS = {
 
 def build_trainer(recipe: Recipe, splits: Splits) -> Any:
     args = training_arguments(recipe, evaluates=splits.eval is not None)
+    _check_batches(args, splits)
     adapter = adapter_config(recipe)
     labels = find_labels(splits, recipe.data.path) if recipe.task == "classification" else []
 
@@ -59,6 +62,19 @@ def build_trainer(recipe: Recipe, splits: Splits) -> Any:
     }
     with explained("cannot set up training"):
         return (_trl_trainer if uses_trl else _transformers_trainer)(recipe, adapter, common)
+
+
+def _check_batches(args: Any, splits: Splits) -> None:
+    sizes = (
+        ("training", splits.train, args.train_batch_size),
+        ("evaluation", splits.eval, args.eval_batch_size),
+    )
+    for name, rows, size in sizes:
+        if args.dataloader_drop_last and rows is not None and len(rows) < size * args.world_size:
+            raise AutoPrecError(
+                f"the {len(rows)} {name} rows do not fill one batch, and training.dataloader_drop_last drops "
+                "a short one. Turn it off, or lower the batch size."
+            )
 
 
 def _check_model_kind(recipe: Recipe, config: Any) -> None:
@@ -108,7 +124,7 @@ def _set_head(config: Any, tokenizer: Any, labels: dict[str, int]) -> None:
 
 
 def _load_weights(recipe: Recipe, config: Any, args: Any) -> torch.nn.Module:
-    fast = _fast_dtype(args)
+    fast = _fast_dtype(recipe, args)
     auto_model = TASKS[recipe.task].auto_model
     options: dict[str, Any] = {}
     if recipe.quantization is not None:
@@ -120,8 +136,10 @@ def _load_weights(recipe: Recipe, config: Any, args: Any) -> torch.nn.Module:
     return load_model(recipe.model, auto_model, config, DTYPES.get(recipe.model.dtype, by_default), **options)
 
 
-def _fast_dtype(args: Any) -> torch.dtype:
-    return torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
+def _fast_dtype(recipe: Recipe, args: Any) -> torch.dtype:
+    """The format that the engine will choose, which is not always the one asked for."""
+    requested = "fp16" if args.fp16 else "bf16" if args.bf16 else load_config(recipe.autoprec).dtype
+    return DTYPES[Hardware.detect(args.device).fast_format(requested)[0]]
 
 
 def _trl_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) -> Any:
@@ -138,20 +156,25 @@ def _trl_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) -> Any:
 
 
 def _transformers_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) -> Any:
-    model, tokenizer = common["model"], common["processing_class"]
+    # Padding on the left, which suits generation, would shift positions. The saved tokenizer keeps its side.
+    model, padder = common["model"], copy.copy(common["processing_class"])
+    padder.padding_side = "right"
     if adapter is not None:
         import peft
 
         common["model"] = peft.get_peft_model(model, adapter)
     if recipe.task == "classification":
-        return AutoPrecTrainer(compute_metrics=_accuracy, preprocess_logits_for_metrics=_best_class, **common)
+        scoring = {"compute_metrics": _accuracy, "preprocess_logits_for_metrics": _best_class}
+        return AutoPrecTrainer(
+            data_collator=transformers.DataCollatorWithPadding(padder), **scoring, **common
+        )
     if recipe.task == "seq2seq":
         return AutoPrecSeq2SeqTrainer(
-            data_collator=transformers.DataCollatorForSeq2Seq(tokenizer, model), **common
+            data_collator=transformers.DataCollatorForSeq2Seq(padder, model), **common
         )
     # This collator pads the labels that are there. The one for language models would mask every end token
     # of a tokenizer that pads with it.
-    return AutoPrecTrainer(data_collator=transformers.DataCollatorForSeq2Seq(tokenizer), **common)
+    return AutoPrecTrainer(data_collator=transformers.DataCollatorForSeq2Seq(padder), **common)
 
 
 def _best_class(logits: Any, labels: torch.Tensor) -> torch.Tensor:

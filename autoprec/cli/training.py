@@ -10,6 +10,7 @@ from autoprec.cli.console import count, explained, note
 from autoprec.cli.run_folder import LABELS_FILE, RunFolder
 from autoprec.cli.schema import Recipe
 from autoprec.cli.tasks import TASKS
+from autoprec.errors import AutoPrecError
 from autoprec.files import write_atomically
 
 Metrics = dict[str, float]
@@ -58,13 +59,17 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
     stopper = SaveOnSignal()
     trainer.add_callback(stopper)
 
-    before = _evaluate(trainer)
+    # TRL checks some of its settings, such as loss_type, only when it first computes a loss.
+    with explained("cannot evaluate the model", kinds=(ValueError,)):
+        before = _evaluate(trainer)
     if before:
+        _check_best_metric(trainer.args.metric_for_best_model, before)
         note(f"eval loss before training: {before['eval_loss']:.4f}")
     with stopper.listening():
         results = trainer.train(resume_from_checkpoint=folder.checkpoint).metrics
         if stopper.stopped_by:
-            note(f"stopped at step {trainer.state.global_step}. To go on:\n  {resume_command}")
+            launcher = ", under the same launcher" if trainer.args.world_size > 1 else ""
+            note(f"stopped at step {trainer.state.global_step}. To go on{launcher}:\n  {resume_command}")
             return 128 + stopper.stopped_by
         with explained(f"cannot save the model in {folder.path}"):
             trainer.save_model()
@@ -85,6 +90,13 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
 
 def _evaluate(trainer: Any) -> Metrics:
     return {} if trainer.eval_dataset is None else trainer.evaluate()
+
+
+def _check_best_metric(name: str | None, metrics: Metrics) -> None:
+    """Trainer would notice at its first evaluation in training, perhaps hours in."""
+    if name is not None and f"eval_{name.removeprefix('eval_')}" not in metrics:
+        known = ", ".join(key.removeprefix("eval_") for key in metrics)
+        raise AutoPrecError(f"training.metric_for_best_model is {name!r}, but this task measures: {known}.")
 
 
 def _comparison(before: Metrics, after: Metrics) -> list[str]:

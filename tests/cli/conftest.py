@@ -104,5 +104,6 @@ def _tokenizer(is_decoder):
         tokenizer_object=tokenizers.Tokenizer.from_str(core.to_str()),
         eos_token="</s>",
         pad_token=None if is_decoder else "<pad>",
+        padding_side="left" if is_decoder else "right",
         chat_template=CHAT_TEMPLATE if is_decoder else None,
     )

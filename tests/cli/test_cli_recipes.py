@@ -35,6 +35,7 @@ training:
   learning_rate: 1e-4
   save_strategy: no
   max_steps: 1e2
+  lr_scheduler_type: cosine_with_min_lr
   lr_scheduler_kwargs: {min_lr: 1e-6}
   run_name: ${task}-${data.max_length}
 """
@@ -56,6 +57,9 @@ def test_overrides_mean_what_they_say():
         "training.report_to=none",
         "autoprec.overrides.*.mlp.down_proj=FP32",
         "peft.target_modules=[q_proj, v_proj]",
+        "peft.modules_to_save=lm_head,norm",
+        "peft.exclude_modules=.*vision.*",
+        "peft.r=null",
         "quantization=null",
     ]
     recipe = load_recipe("qlora", overrides)
@@ -63,7 +67,9 @@ def test_overrides_mean_what_they_say():
     assert (recipe.data.input_column, recipe.data.template) == ("007", "{input} TL;DR:")
     assert (args.eval_strategy, args.seed, args.report_to) == ("no", 7, [])
     assert recipe.autoprec == {"overrides": {"*.mlp.down_proj": "FP32"}}
-    assert adapter_config(recipe).target_modules == {"q_proj", "v_proj"}
+    adapter = adapter_config(recipe)
+    assert (adapter.target_modules, adapter.modules_to_save) == ({"q_proj", "v_proj"}, ["lm_head", "norm"])
+    assert (adapter.exclude_modules, adapter.r) == (".*vision.*", 8)
     assert recipe.quantization is None
 
 
@@ -84,6 +90,7 @@ def test_precision_flags_follow_the_last_word_and_not_trl(override, flags):
 
 def test_paths_start_at_the_recipe_in_a_file_and_here_on_the_command_line(tmp_path):
     name = recipe_file(BASE + "autoprec: {plan: plan.json}\n", "project/mine.yaml")
+    Path("project/plan.json").write_text("{}")
     recipe = load_recipe(name)
     assert Path(recipe.data.path) == tmp_path / "project/rows.csv"
     assert Path(recipe.autoprec["plan"]) == tmp_path / "project/plan.json"
@@ -139,6 +146,10 @@ def test_a_faulty_file_is_refused(text, cause):
         ("quickstart training.eval_strategy=steps data.eval_size=0", "asks for evaluation"),
         ("quickstart training.resume_from_checkpoint=true", "pass --resume"),
         ("quickstart autoprec.hedroom=2", "Did you mean 'headroom'"),
+        ("quickstart autoprec.plan=none.json", "cannot read the plan"),
+        ("quickstart training.seed=-1", "use a number from 0"),
+        ("quickstart training.lr_scheduler_type=cosine_with_min_lr", "lr_scheduler_kwargs"),
+        ("quickstart training.dataloader_drop_last=true", "5 evaluation rows do not fill one batch"),
         ("quickstart --resume", "no checkpoint"),
         ("lora peft.lora_alfa=2", "Did you mean 'lora_alpha'"),
         ("lora peft.method=lorra", "Did you mean 'lora'"),

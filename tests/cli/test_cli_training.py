@@ -138,6 +138,14 @@ def test_the_loss_falls_on_the_answer_and_its_end(tiny, jsonl, task, row, overri
     assert trainer.processing_class.decode(ids[~ignored]) == learnt
 
 
+def test_batches_pad_on_the_right_and_the_tokenizer_keeps_its_side(tiny):
+    trainer = trainer_for("lora", f"model.name={tiny('llama')}")
+    mask = next(iter(trainer.get_train_dataloader()))["attention_mask"]
+    assert mask[:, 0].all()
+    assert not mask[:, -1].all()
+    assert trainer.processing_class.padding_side == "left"
+
+
 @needs_trl
 def test_a_prompt_that_the_replies_repeat_is_not_doubled(tiny, jsonl):
     row = {"prompt": "Why?", "chosen": [USER, ASSISTANT], "rejected": [USER, WRONG]}
@@ -208,6 +216,14 @@ def test_an_incomplete_model_folder_is_named(autoprec, tiny, missing, cause):
     result = autoprec("train", "quickstart", "model.name=partial")
     assert result.status == 1
     assert cause in result.err
+
+
+def test_a_metric_that_the_task_lacks_is_refused_before_training(autoprec, tiny):
+    result = autoprec(
+        "train", "quickstart", f"model.name={tiny('t5')}", "training.metric_for_best_model=rouge"
+    )
+    assert result.status == 1
+    assert "this task measures: loss" in result.err
 
 
 @pytest.mark.pretrained
