@@ -1,0 +1,1 @@
+"""What keeps a run alive: warm-up, the audit, diagnosis and recovery."""

@@ -1,0 +1,159 @@
+"""The audit: will this run's gradients reach its optimizer?"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.errors import name_some
+from autoprec.guard.journal import Journal
+from autoprec.planning.names import fold, is_adapter
+from autoprec.profiling.probe import Batch, Prober
+from autoprec.profiling.tracker import Call, Tracker
+from autoprec.runtime.tensors import floats
+
+
+def check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None:
+    """Stop if nothing is trainable. What to unfreeze is the user's decision."""
+    weights = dict(model.named_parameters())
+    adapters = [name for name in weights if is_adapter(name)]
+    trains = others_train or any(weight.requires_grad for weight in weights.values())
+    if not adapters or any(weights[name].requires_grad for name in adapters):
+        if trains:
+            return
+        raise journal.stop(
+            f"nothing would be trained: all {len(weights)} parameters are frozen ({name_some(list(weights))}). "
+            "Call requires_grad_(True) on those to train, or add an adapter."
+        )
+    configs = getattr(model, "peft_config", None) or {}
+    which = f" of adapter {', '.join(map(repr, configs))}" if configs else ""
+    problem = f"all {len(adapters)} tensors{which} are frozen ({name_some(adapters, 1)})."
+    if any(getattr(config, "inference_mode", False) for config in configs.values()):
+        fix = "PeftModel.from_pretrained loads adapters for inference. Pass is_trainable=True."
+    else:
+        fix = (
+            "prepare_model_for_kbit_training freezes them when it runs after get_peft_model, as when a notebook "
+            "cell runs twice. Load the model again and leave that call out, since autoprec does not need it, "
+            "or make it before get_peft_model."
+        )
+    if not trains:
+        raise journal.stop(f"nothing would be trained: {problem}\n{fix}")
+    journal.once("audit", f"{problem} If they are meant to train: {fix}", logging.WARNING)
+
+
+def check_optimizers(
+    model: nn.Module, known: Collection[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer], journal: Journal
+) -> None:
+    """Give the optimizer the trainable parameters that it lacks, if it is clear how. `known` are those of
+    all the run's models."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    held = {weight for group in groups for weight in group["params"]}
+    missing = {name: w for name, w in model.named_parameters() if w.requires_grad and w not in held}
+    if not missing:
+        return
+    known = set(known)
+    # What the optimizer holds in vain: parameters that were since replaced, or else frozen.
+    replaced = [(group, weight) for group in groups for weight in group["params"] if weight not in known]
+    frozen = [(group, weight) for group in groups for weight in group["params"] if not weight.requires_grad]
+    names = name_some(list(missing))
+    if sorted(weight.ndim for _, weight in replaced) == sorted(weight.ndim for weight in missing.values()):
+        stale, cause = replaced, "they replaced parameters that it held"
+    elif frozen and (len(frozen) == len(held) or any(map(is_adapter, missing))):
+        stale, cause = frozen, "it was built before they were added, as by get_peft_model"
+    elif held & known and held.isdisjoint(model.parameters()):
+        message = f"no optimizer trains this {type(model).__name__}. If it is a teacher, freeze it to save memory."
+        journal.once("audit", message, logging.WARNING)
+        return
+    else:
+        stale, cause = [], ""
+    if len({float(group["lr"] or 0) for group, _ in stale}) != 1:
+        raise journal.stop(
+            f"{len(missing)} trainable parameters are missing from the optimizer and would never change: {names}. "
+            "Build the optimizer after the model's last change, from all its trainable parameters, or freeze "
+            "these with requires_grad_(False)."
+        )
+    for weight in missing.values():
+        # Groups often differ only in weight decay, which matrices get and vectors do not.
+        group = next((group for group, old in stale if old.ndim == weight.ndim), stale[0][0])
+        group["params"].append(weight)
+    for name, weight in missing.items():
+        for group in groups:
+            if "param_names" in group and any(weight is member for member in group["params"]):
+                group["param_names"].append(name)
+    journal.warn(
+        "audit",
+        f"the optimizer lacked {len(missing)} trainable parameters ({names}): {cause}. They are now rebound to it.",
+    )
+
+
+def reconnect(prober: Prober, batch: Batch, missing: Collection[int], journal: Journal) -> bool:
+    """Repair reentrant checkpoints whose inputs need no gradient: torch then gives their parameters none.
+
+    `missing` has the ids of the parameters without a gradient. Returns whether some now get one.
+    """
+    flow = _Flow(missing)
+    prober.watch(batch, flow)
+    sources = sorted({name for names in prober.ranks.gather(flow.sources) for name in names})
+    if not sources:
+        return False
+    hooks = [prober.models.modules[name].register_forward_hook(_require_gradient) for name in sources]
+    if len(prober.reference(batch).without_gradient) >= len(missing):
+        for hook in hooks:
+            hook.remove()
+        return False
+    journal.warn(
+        "audit",
+        "reentrant checkpointing had cut trainable parameters off from the loss, because its inputs came from "
+        f"frozen layers. Repaired: the output of {name_some(sources)} now requires a gradient.",
+    )
+    return True
+
+
+def check_reach(trainable: Mapping[str, torch.Tensor], missing: Collection[int], journal: Journal) -> None:
+    """Stop if the loss depends on nothing that trains, and otherwise note what is idle."""
+    idle = [name for name, weight in trainable.items() if id(weight) in missing]
+    adapters = [name for name in trainable if is_adapter(name)]
+    names = name_some(fold(idle))
+    if idle and (len(idle) == len(trainable) or (adapters and set(adapters) <= set(idle))):
+        what = "nothing would be trained: all" if len(idle) == len(trainable) else "the adapters would not train:"
+        raise journal.stop(
+            f"{what} {len(idle)} trainable parameters are cut off from the loss ({names}). Either they are off "
+            "the loss path, as a vision tower is with text-only data: put the adapters on modules that this data "
+            "runs through (target_modules). Or no_grad(), detach() or a reentrant checkpoint lies between them "
+            "and the loss: remove it, or pass use_reentrant=False."
+        )
+    if idle:
+        journal.once(
+            "audit",
+            f"{len(idle)} of {len(trainable)} trainable parameters are idle, with no gradient from the first "
+            f"batch: {names}. That is normal for experts or a tower that only some batches use.",
+        )
+
+
+def _require_gradient(module: nn.Module, inputs: Any, output: Any) -> Any:
+    if torch.is_grad_enabled() and isinstance(output, torch.Tensor) and not output.requires_grad:
+        # A copy, because the caller may change it in place, which autograd refuses for a leaf.
+        return output.detach().requires_grad_().clone()
+    return None
+
+
+class _Flow(Tracker):
+    """Finds the last frozen layer before each stretch in which trainable layers ran without a graph."""
+
+    def __init__(self, missing: Collection[int]) -> None:
+        super().__init__()
+        self.sources: list[str] = []
+        self._missing = missing
+        self._last: str | None = None
+
+    def left(self, call: Call, output: Any) -> None:
+        weights = list(call.module.parameters(recurse=False))
+        if not torch.is_grad_enabled():
+            if self._last is not None and any(id(weight) in self._missing for weight in weights):
+                self.sources.append(self._last)
+        elif weights and isinstance(output, torch.Tensor) and next(floats(output), None) is not None:
+            self._last = None if output.requires_grad else call.name

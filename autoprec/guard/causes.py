@@ -1,0 +1,109 @@
+"""Naming the likely cause of a failure that is no matter of precision."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from autoprec.errors import name_some
+from autoprec.planning.profile import OUTPUT, operation
+from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.profiling.tracker import Call, Tracker
+from autoprec.runtime.models import Models
+from autoprec.runtime.tensors import floats, local, to_host
+
+_IGNORED_LABEL = -100
+
+
+def explain(prober: Prober, batch: Batch, reference: Reference) -> str:
+    """Why `batch` is not finite in fp32. With several ranks, the one that knows most speaks."""
+    inputs = model_inputs(prober, batch)
+    certain = _nonfinite_input(inputs) or without_labels(inputs) or broken_weights(prober.models)
+    found = prober.ranks.gather((certain, _origin(reference)))
+    causes = [cause for cause, _ in found if cause] + [origin for _, origin in found if origin]
+    fallback = (
+        "the model's values are finite, so the fault lies in the loss or its gradient. Look for the log or "
+        "square root of zero, a division by zero, or a target that cannot be reached, as in CTC."
+    )
+    return causes[0] if causes else fallback
+
+
+def model_inputs(prober: Prober, batch: Batch) -> dict[str, Any]:
+    capture = _Inputs()
+    prober.watch(batch, capture)
+    return {**batch.inputs, **capture.inputs}
+
+
+def without_labels(inputs: Mapping[str, Any]) -> str | None:
+    for key, value in inputs.items():
+        if "label" in key and isinstance(value, torch.Tensor) and bool((value == _IGNORED_LABEL).all()):
+            length = f" (these rows have {value.shape[-1]} tokens)" if value.ndim > 1 else ""
+            return (
+                f"all {key} in it are {_IGNORED_LABEL}, so there is nothing to learn. Truncation has probably "
+                f"cut the targets off: raise the length limit, max_length{length}, or drop such rows."
+            )
+    return None
+
+
+def broken_weights(models: Models) -> str | None:
+    weights = {
+        name: stored
+        for name, weight in models.named_parameters().items()
+        # Packed 4-bit weights may be stored under a floating-point dtype.
+        if not weight.is_meta and getattr(weight, "quant_state", None) is None
+        for stored in floats(local(weight.detach()))
+    }
+    ends = to_host([end for weight in weights.values() for end in torch.aminmax(weight)])
+    sizes = (abs(low) + abs(high) for low, high in zip(ends[::2], ends[1::2], strict=True))
+    broken = [name for name, size in zip(weights, sizes, strict=True) if not size < float("inf")]
+    if not broken:
+        return None
+    return (
+        f"the weight {name_some(broken)} holds an infinity or a NaN. A checkpoint with values above 65,504 "
+        "gets these when it is loaded as fp16: load it with dtype=torch.bfloat16 or dtype=torch.float32. "
+        "Otherwise the checkpoint is damaged, or training has diverged."
+    )
+
+
+def _nonfinite_input(inputs: Mapping[str, Any]) -> str | None:
+    for key, tensor in _leaves(inputs):
+        # An additive mask holds -inf by design.
+        if not bool((tensor < float("inf") if "mask" in key else tensor.isfinite()).all()):
+            return f"its input {key!r} holds a NaN or an infinity. Clean or drop those rows."
+    return None
+
+
+def _leaves(inputs: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, value in inputs.items():
+        if isinstance(value, Mapping):
+            yield from _leaves({f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            yield from ((key, tensor) for tensor in floats(value))
+
+
+def _origin(reference: Reference) -> str | None:
+    if reference.first_nonfinite is None:
+        return None
+    name, site = reference.first_nonfinite
+    place = f"the output of {name or 'the model'}" if site == OUTPUT else f"`{operation(site)}` in {name or 'the model'}"
+    if "ctc" in site:
+        return (
+            f"{place} is infinite, as it is when a CTC target is longer than its input frames. Drop such rows, "
+            "or set ctc_zero_infinity."
+        )
+    return f"the first value that is not finite comes from {place}. Check this batch and the learning rate."
+
+
+class _Inputs(Tracker):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: dict[str, Any] = {}
+
+    def entered(self, call: Call) -> None:
+        if len(self.stack) == 1 and not self.inputs:
+            names = list(inspect.signature(type(call.module).forward).parameters)[1:]
+            names += [f"argument {index}" for index in range(len(names), len(call.args))]
+            self.inputs = {**dict(zip(names, call.args, strict=False)), **call.kwargs}

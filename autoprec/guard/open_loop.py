@@ -1,0 +1,150 @@
+"""Backward passes of a loop that computes its loss outside the model, where it cannot be replayed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from autoprec.guard.run import Run
+from autoprec.guard.tuner import SCALE_STEP
+from autoprec.planning.plan import number
+from autoprec.planning.scale import MAX_SCALE, MIN_SCALE
+from autoprec.runtime.snapshot import gradients_set_aside
+from autoprec.runtime.tensors import floats, local
+
+_NOT_FINITE = (
+    "the model's outputs are finite, but the loss computed from them, or its gradient, is not. Look for "
+    "labels that are all -100, the log of zero, a division by zero, or a CTC target longer than its frames."
+)
+
+
+class OpenLoop:
+    def __init__(self, run: Run) -> None:
+        # Set by the forward pass: whether its batch fails in fp32 too.
+        self.bad_batch = False
+        self._run = run
+        self._losses: list[torch.Tensor] = []
+        self._dropped = False
+        self._after_overflow = False
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        run, models = self._run, self._run.prober.models
+        careful = self.is_careful and not self.bad_batch
+        with models.rehearsal(), models.no_autocast():
+            if self.bad_batch:
+                # DDP and FSDP wait for this pass, so it runs, and its gradients are thrown away.
+                with run.prober.snapshots.undone(), gradients_set_aside(run.prober.parameters()):
+                    loss.backward(**kwargs)
+            elif careful and not self._find_scale(loss):
+                self.bad_batch = True
+                run.bad_batch(_NOT_FINITE)
+            else:
+                run.scaler.scale(loss).backward(**kwargs)
+                self._losses.append(loss.detach())
+        if careful or self.bad_batch:
+            self._average_gradients()
+        self._dropped |= self.bad_batch
+        self.bad_batch = False
+
+    @property
+    def is_careful(self) -> bool:
+        """In warm-up, and in the step after an overflow, each backward pass is tried before it counts."""
+        return bool(self._run.tuner.progress.warmup_left) or self._after_overflow
+
+    def check(self) -> None:
+        """Decide the step."""
+        run, scaler = self._run, self._run.scaler
+        losses = run.check(self._losses)
+        dropped, self._losses, self._dropped, self._after_overflow = self._dropped, [], False, False
+        if losses:
+            run.add_loss(sum(losses))
+        if not all(map(math.isfinite, losses)) or (dropped and not losses):
+            scaler.decide(skip=True)
+            if losses:
+                run.bad_batch(_NOT_FINITE)
+            run.trouble = run.last_trouble
+        elif scaler.overflowed():
+            self._after_overflow = True
+            run.trouble = f"the gradients of step {run.journal.step} were not finite."
+            scaler.back_off()
+            scale = f" The loss scale is now {number(scaler.get_scale())}." if scaler.scaling else ""
+            run.journal.warn("scale", f"{run.trouble} The step is skipped.{scale}", loss_scale=scaler.get_scale())
+
+    def _find_scale(self, loss: torch.Tensor) -> bool:
+        """Set a scale under which this loss's gradients are finite, with headroom. False if there is none."""
+        run, scaler = self._run, self._run.scaler
+        scale, may_grow = scaler.get_scale(), scaler.scaling and not run.tuner.progress.calibrated
+        while scale >= MIN_SCALE:
+            value, peak = self._try(loss, scale * run.config.headroom if scaler.scaling else 1.0)
+            if not math.isfinite(value) or not (math.isfinite(peak) or scaler.scaling):
+                break
+            if not math.isfinite(peak):
+                scale, may_grow = scale / SCALE_STEP, False
+            elif may_grow and peak < 16 and scale < MAX_SCALE:
+                # Gradients this small lose their lower bits, or have vanished altogether.
+                scale *= SCALE_STEP**2
+            else:
+                if run.tuner.progress.warmup_left:
+                    run.tuner.set_scale(scale if peak else scaler.get_scale())
+                else:
+                    scaler.set_scale(scale)
+                return True
+        return False
+
+    def _try(self, loss: torch.Tensor, scale: float) -> list[float]:
+        prober = self._run.prober
+        with prober.snapshots.undone(), gradients_set_aside(prober.parameters()):
+            (loss.float() * scale).backward(retain_graph=True)
+            gradients = floats([local(w.grad) for w in prober.parameters() if w.grad is not None])
+            ends = [end.abs().to(loss.device) for gradient in gradients for end in torch.aminmax(gradient)]
+        return prober.ranks.mean([loss, torch.stack(ends).max() if ends else torch.zeros_like(loss)])
+
+    def _average_gradients(self) -> None:
+        """DDP reduces once for each forward pass, and that went to a pass whose gradients were discarded."""
+        prober = self._run.prober
+        for wrapper in prober.models.ddp:
+            weights = [weight for weight in wrapper.parameters() if weight.requires_grad]
+            found = prober.ranks.gather({i for i, weight in enumerate(weights) if weight.grad is not None})
+            for weight in (weights[index] for index in sorted(set().union(*found))):
+                if weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+                prober.ranks.average(weight.grad)
+
+
+class StandInLoss:
+    """A loss for warm-up when the model returns none: the same function of its outputs on every call."""
+
+    def __init__(self, mask: Any) -> None:
+        self.is_models_own = False
+        self._mask = mask
+        self._labels: torch.Tensor | None = None
+
+    def __call__(self, outputs: Any) -> torch.Tensor:
+        named = outputs if isinstance(outputs, Mapping) else {}
+        own = named.get("loss", outputs[0] if isinstance(outputs, tuple) and outputs else outputs)
+        self.is_models_own = isinstance(own, torch.Tensor) and own.ndim == 0
+        if self.is_models_own:
+            return own
+        generator = torch.Generator().manual_seed(0)
+        tensors = [tensor.float() for tensor in floats(outputs)]
+        logits = named.get("logits")
+        if isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1:
+            return self._cross_entropy(logits.float(), generator)
+        noises = [torch.randn(t.shape, generator=generator, device="cpu").to(t.device) for t in tensors]
+        terms = [(tensor * noise).mean() for tensor, noise in zip(tensors, noises, strict=True)]
+        return torch.stack(terms).sum() if terms else torch.zeros(())
+
+    def _cross_entropy(self, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        rows = logits.flatten(0, -2)
+        if self._labels is None:
+            # Labels drawn from the model's own prediction give gradients like those of real ones.
+            draws = torch.rand(len(rows), 1, generator=generator, device="cpu").to(rows.device)
+            totals = rows.detach().softmax(-1).cumsum_(-1)
+            self._labels = torch.searchsorted(totals, draws).clamp(max=rows.shape[-1] - 1).flatten()
+            if isinstance(self._mask, torch.Tensor) and self._mask.shape == logits.shape[:-1]:
+                self._labels[self._mask.flatten().to(rows.device) == 0] = -100
+        return F.cross_entropy(rows, self._labels)

@@ -1,0 +1,215 @@
+"""Fitting the plan and the loss scale to a batch: profile, plan, verify."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+
+from autoprec.config import AutoPrecConfig
+from autoprec.errors import name_some
+from autoprec.guard.journal import Journal
+from autoprec.planning.plan import Plan, describe, number, percent
+from autoprec.planning.planner import Planner, with_ranges
+from autoprec.planning.policy import Policy
+from autoprec.planning.scale import MIN_SCALE, first_scale, fitting_scale
+from autoprec.planning.search import Search
+from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.runtime.scaler import LossScaler
+
+# Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
+_ROUNDS = 12
+SCALE_STEP = 16
+# Trials for one search, and for all searches of a run.
+_SEARCH_TRIALS = 11
+_ALL_TRIALS = 20
+# A search aims this far below the tolerance, since later batches differ.
+_MARGIN = 0.5
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far a run has come. A checkpoint holds it, so that a resumed run decides alike."""
+
+    steps: int = 0
+    skipped_steps: int = 0
+    consecutive_skips: int = 0
+    plan_changes: int = 0
+    warmup_left: int = 0
+    # Whether any batch has been profiled, and whether the loss scale comes from a measurement.
+    profiled: bool = False
+    calibrated: bool = False
+    trials_used: int = 0
+    errors: list[float] = dataclasses.field(default_factory=list)
+    last_fault: int = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    scale: float
+    error: float = math.inf
+    # Why the batch still overflows, if it does.
+    obstacle: str | None = None
+
+
+class Tuner:
+    """Holds the plan, and is the only one to change it."""
+
+    def __init__(
+        self, plan: Plan, config: AutoPrecConfig, planner: Planner, scaler: LossScaler, journal: Journal
+    ) -> None:
+        self.plan = plan
+        self.progress = Progress()
+        # Whether this rank has widened its plan alone, as in an evaluation that only it ran.
+        self.diverged = False
+        self._config, self._planner, self._scaler, self._journal = config, planner, scaler, journal
+
+    def warm_up(self, prober: Prober, batch: Batch, reference: Reference, true_loss: bool) -> None:
+        """`true_loss` is False for a stand-in, whose gradients say nothing about the scale of the real ones."""
+        first, scale = not self.progress.calibrated, self._scaler.get_scale()
+        if self._scaler.scaling and not true_loss:
+            scale = first_scale(self.plan, reference.profile, self._planner)[1]
+        fit = self.fit(prober, batch, reference, scale, calibrate=first)
+        if fit.obstacle is not None:
+            raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.obstacle}")
+        if self._config.tolerance is not None:
+            self._verify(prober, batch, reference, fit, self._config.tolerance)
+        if true_loss:
+            self.set_scale(fit.scale)
+
+    def set_scale(self, scale: float) -> None:
+        """Set the scale that warm-up has measured."""
+        self.progress.calibrated = True
+        self._scaler.set_scale(scale)
+        self.plan = dataclasses.replace(self.plan, loss_scale=scale if self._scaler.scaling else None)
+
+    def fit(self, prober: Prober, batch: Batch, reference: Reference, scale: float, calibrate: bool) -> Fit:
+        """Widen the plan until `batch` is within range, and find a scale for it: at most `scale`, unless
+        this is the batch to `calibrate` on."""
+        planner, profile = self._planner, reference.profile
+        plan = planner.cover_products(self.plan, profile)
+        # Only once: a LoRA matrix passes through tiny values on its way from zero.
+        if calibrate:
+            plan = planner.cover_underflow(plan, profile)
+        if self._scaler.scaling and calibrate:
+            plan, scale = first_scale(plan, profile, planner)
+        obstacle: str | None = "no plan that was tried keeps its values finite. Train in fp32."
+        error = math.inf
+        for _ in range(_ROUNDS):
+            if self._scaler.scaling:
+                scale = fitting_scale(plan, profile, scale, planner.headroom)
+            trial = prober.trial(batch, reference, plan.policies, scale, traced=True)
+            wider = planner.cover_operations(plan, profile, trial.in_fp16)
+            if wider == plan and trial.finite:
+                error, obstacle = trial.error, None
+                break
+            if wider == plan:
+                faults = prober.faults(batch, profile, plan.policies)
+                wider = planner.cover_faults(plan, profile, faults)
+                if wider == plan and faults:
+                    obstacle = _obstacle(plan, [name for name, _ in faults])
+                    break
+                if not faults and not (self._scaler.scaling and scale > MIN_SCALE):
+                    break
+                scale = scale if faults else max(scale / SCALE_STEP, MIN_SCALE)
+            plan = wider
+        self.progress.profiled = True
+        self.adopt(prober, with_ranges(plan, profile))
+        return Fit(scale, error, obstacle)
+
+    def repair(self, prober: Prober, batch: Batch, reference: Reference) -> Fit:
+        """For a batch that has failed. Only a forward overflow widens the plan."""
+        profile, scale = reference.profile, self._scaler.get_scale()
+        if not prober.faults(batch, profile, self.plan.policies):
+            headroom = self._planner.headroom
+            return Fit(fitting_scale(self.plan, profile, scale, headroom) if self._scaler.scaling else scale)
+        before = self.plan.policies
+        fit = self.fit(prober, batch, reference, scale, calibrate=False)
+        if self.plan.policies == before and fit.obstacle is None:
+            # It overflows only under its dropout masks, which `fit` leaves out.
+            faults = prober.faults(batch, profile, before)
+            self.adopt(prober, self._planner.cover_faults(self.plan, profile, faults))
+        return fit
+
+    def adopt(self, prober: Prober, plan: Plan) -> None:
+        added = [entry for entry in plan.entries if entry not in self.plan.entries]
+        self.plan = plan
+        prober.models.apply(plan.policies)
+        if not added:
+            return
+        self.diverged |= not prober.ranks.together
+        self.progress.errors = []
+        # Warm-up ends by showing the whole plan.
+        if not self.progress.warmup_left:
+            self.progress.plan_changes += 1
+            lines = "".join(f"\n  {line}" for line in describe(added))
+            modules = [entry.module for entry in added]
+            self._journal.note("plan_change", f"step {self._journal.step}: widened{lines}", modules=modules)
+            self._journal.save_plan(plan)
+
+    def join(self, prober: Prober) -> None:
+        """Give every rank the widest of their plans."""
+        first, *others = prober.ranks.gather(self.plan)
+        self.adopt(prober, first.widened(entry for plan in others for entry in plan.entries))
+        self.diverged = False
+
+    def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> None:
+        progress = self.progress
+        errors = [*progress.errors, fit.error]
+        # One batch can be erratic, so a model that has needed no search is judged by its median.
+        judged = fit.error if progress.trials_used else statistics.median_low(errors)
+        limit = tolerance * (1 + _MARGIN) / 2 if progress.trials_used else tolerance
+        if judged > limit and progress.trials_used < _ALL_TRIALS:
+            errors = [self._search(prober, batch, reference, fit, tolerance)]
+        progress.errors = errors
+        self.plan = dataclasses.replace(self.plan, gradient_error=statistics.median(errors))
+
+    def _search(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> float:
+        progress = self.progress
+        budget = min(_SEARCH_TRIALS, _ALL_TRIALS - progress.trials_used)
+        self._journal.note(
+            "search",
+            f"the gradient error against fp32 is {percent(fit.error)}, and the tolerance is "
+            f"{percent(tolerance)}. Looking for the modules to widen, in at most {budget} trials.",
+            error=fit.error,
+        )
+        profile = prober.reference(batch, sensitivity=True).profile
+        with self._journal.progress("searching", budget) as bar:
+
+            def measure(plan: Plan) -> float:
+                error = prober.trial(batch, reference, plan.policies, fit.scale, traced=False).error
+                progress.trials_used += 1
+                bar.set_postfix_str(f"error {percent(error)}", refresh=False)
+                bar.update()
+                return error
+
+            plan, error = Search(self.plan, profile, measure, budget).run(fit.error, tolerance * _MARGIN)
+        self.adopt(prober, with_ranges(plan, profile))
+        if error > tolerance:
+            # Further searches would meet the same limit.
+            progress.trials_used = _ALL_TRIALS
+        return error
+
+    def show_plan(self) -> None:
+        error, tolerance = self.plan.gradient_error, self._config.tolerance
+        self._journal.note("plan", str(self.plan), gradient_error=error, share_16bit=self.plan.share_16bit)
+        self._journal.save_plan(self.plan)
+        if error is not None and tolerance is not None and error > tolerance:
+            self._journal.warn(
+                "inexact",
+                f"the search could not reach the tolerance of {percent(tolerance)}: the gradient error is "
+                f"{percent(error)}. Training goes on with the best plan found. Widen more modules through "
+                "`overrides`, or set dtype to fp32.",
+                error=error,
+            )
+
+
+def _obstacle(plan: Plan, modules: list[str]) -> str:
+    pinned = {entry.module: entry for entry in plan.entries if entry.cause == "override"}
+    for name in modules:
+        if name in pinned and pinned[name].policy is not Policy.FP32:
+            return (
+                f"{name or 'the model'} overflows {pinned[name].policy}, where the {pinned[name].reason} "
+                f"keeps it (fp16 ends at {number(65504)}). Remove that override, or set it to fp32."
+            )
+    return f"{name_some(list(dict.fromkeys(modules)))} overflow under every policy. Train in fp32."

@@ -1,0 +1,1 @@
+"""Front ends: thin layers between the engine and Trainer, TRL and accelerate."""

@@ -1,0 +1,107 @@
+"""An `Accelerator` whose mixed precision is autoprec's: the part that Trainer and open loops share."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import PartialState
+from accelerate.utils import DistributedType
+from torch import nn
+
+from autoprec.config import AutoPrecConfig
+from autoprec.engine import AutoPrec
+from autoprec.errors import AutoPrecError
+from autoprec.runtime import master
+from autoprec.runtime.ranks import Ranks
+from autoprec.runtime.scaler import LossScaler
+
+WHAT_WORKS = "One device, device_map, DDP and FSDP2 (fsdp_version: 2) work."
+
+
+def refuse(name: str) -> AutoPrecError:
+    return AutoPrecError(f"{name} is not supported: it does its own casting, scaling or stepping. {WHAT_WORKS}")
+
+
+def following(config: AutoPrecConfig, mixed_precision: str | None) -> AutoPrecConfig:
+    """`config` with `auto` replaced by the format that the stock arguments ask for."""
+    if mixed_precision == "fp8":
+        raise AutoPrecError("fp8 is not supported. Set the mixed precision to fp16 or bf16.")
+    asked = config.dtype == "auto" and mixed_precision in ("fp16", "bf16")
+    return dataclasses.replace(config, dtype=str(mixed_precision)) if asked else config
+
+
+class ManagedAccelerator(Accelerator):
+    """Autocast comes from the model's regions, and the scaler is autoprec's."""
+
+    scaler: LossScaler
+
+    def engine(self) -> AutoPrec | None:
+        return getattr(self, "_autoprec_engine", None)
+
+    def take_over(self) -> None:
+        """Call before any `prepare`: a prepared optimizer keeps the scaler that it finds."""
+        self._check_distribution()
+        self.native_amp = True
+        self.scaler = LossScaler(Ranks(self.device))
+        if self.scaler_handler is not None:
+            handler = self.scaler_handler
+            self.scaler.load_state_dict({**dataclasses.asdict(handler), "scale": handler.init_scale})
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        # accelerate's wrapper would hold autocast on through the fp32 reference, and cannot be pickled.
+        self.native_amp = False
+        try:
+            prepared: nn.Module = super().prepare_model(model, *args, **kwargs)
+        finally:
+            self.native_amp = True
+        return prepared
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        for model in args:
+            if isinstance(model, nn.Module):
+                # DDP and FSDP fix the parameters' dtypes as they wrap.
+                optimizers = [one for one in args if isinstance(one, torch.optim.Optimizer)]
+                master.upcast(model.parameters(), [*optimizers, *self.scaler.optimizers])
+        return super().prepare(*args, **kwargs)
+
+    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.scaler.track(optimizer)
+        return super().prepare_optimizer(optimizer, *args, **kwargs)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        self.scaler.unscale_()
+
+    @contextlib.contextmanager
+    def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
+        engine = self.engine()
+        if engine is None:
+            yield
+            return
+        models, enabled = engine.models, getattr(autocast_handler, "enabled", True)
+        with models.rehearsal(), models.autocast() if enabled else models.no_autocast():
+            yield
+
+    def _check_distribution(self) -> None:
+        plugin = getattr(self.state, "fsdp_plugin", None)
+        if self.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA):
+            raise refuse(self.distributed_type.value)
+        layout = self.parallelism_config
+        if layout is not None and (layout.tp_enabled or layout.cp_enabled):
+            raise refuse("Tensor or context parallelism")
+        if plugin is not None:
+            if plugin.fsdp_version != 2:
+                raise refuse("FSDP1")
+            # FSDP's policy would round the weights before an fp32 region sees them.
+            plugin.mixed_precision_policy = None
+
+
+def shard_on_cpu(accelerator: Accelerator, plugin: Any) -> None:
+    """accelerate drops an FSDP plugin on a CPU, where FSDP2 itself runs. Put it back, for rehearsals."""
+    if plugin is not None and accelerator.distributed_type == DistributedType.MULTI_CPU:
+        PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = plugin

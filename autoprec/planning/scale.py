@@ -1,0 +1,78 @@
+"""The loss scale: the power of two under which most gradients fit fp16, at both ends."""
+
+from __future__ import annotations
+
+import bisect
+import math
+
+from autoprec.planning.plan import Entry, Plan, number
+from autoprec.planning.planner import MAX_UNDERFLOW, Planner
+from autoprec.planning.policy import FP16_MAX, Policy
+from autoprec.planning.profile import ModuleProfile, Profile
+
+EXPONENTS = range(-24, 61)
+MIN_SCALE = 2.0 ** EXPONENTS[0]
+MAX_SCALE = 2.0 ** EXPONENTS[-1]
+STOCK_SCALE = 2.0**16
+
+# Gradient peaks vary more from batch to batch than activations do, so they get this on top of headroom.
+_SPARE = 4
+# How many doublings above the point of underflow a scale should lie, where there is room.
+_CLEARANCE = 8
+
+
+def first_scale(plan: Plan, profile: Profile, planner: Planner) -> tuple[Plan, float]:
+    """The scale that suits most of the work, and `plan` widened for the layers that it does not suit."""
+    modules = _in_fp16(plan, profile)
+    if not modules:
+        return plan, STOCK_SCALE
+    spans = {name: (_lowest(m), _highest(m.gradient_peak, planner.headroom)) for name, m in modules.items()}
+
+    def suited(exponent: int) -> list[str]:
+        return [name for name, (low, high) in spans.items() if low <= exponent <= high]
+
+    best = max(EXPONENTS, key=lambda exponent: sum(modules[name].flops for name in suited(exponent)))
+    kept = suited(best)
+    low = max((spans[name][0] for name in kept), default=best)
+    high = min((spans[name][1] for name in kept), default=best)
+    scale = min(2.0**high, max(STOCK_SCALE, 2.0 ** (low + _CLEARANCE)))
+
+    entries = []
+    for name in sorted(modules.keys() - kept):
+        module = modules[name]
+        cause = "overflow" if spans[name][1] < best else "underflow"
+        reason = f"gradient of {module.gradient_peak:.1e} would {cause} at loss scale {number(scale)}"
+        figures = {"gradient_peak": module.gradient_peak}
+        entries.append(Entry(name, planner.remedy(module), cause, reason, figures))
+        # The caller's own products, such as attention's, carry the same gradient.
+        if module.caller is not None and profile[module.caller].flops:
+            entries.append(Entry(module.caller, planner.remedy(profile[module.caller]), cause, reason, figures))
+    return plan.widened(entries), scale
+
+
+def fitting_scale(plan: Plan, profile: Profile, scale: float, headroom: float) -> float:
+    """`scale` if this profile's gradients fit under it with headroom, and otherwise one that fits."""
+    peak = max((module.gradient_peak for module in _in_fp16(plan, profile).values()), default=0.0)
+    return scale if peak * scale <= FP16_MAX / headroom else 2.0 ** _highest(peak, headroom)
+
+
+def _in_fp16(plan: Plan, profile: Profile) -> dict[str, ModuleProfile]:
+    policies = plan.policies
+    return {
+        name: module
+        for name, module in profile.items()
+        if module.flops and module.gradient_peak and policies.get(name, plan.dtype) is Policy.FP16
+    }
+
+
+def _highest(peak: float, headroom: float) -> int:
+    exponent = math.floor(math.log2(FP16_MAX / (headroom * _SPARE * peak)))
+    return min(max(exponent, EXPONENTS[0]), EXPONENTS[-1])
+
+
+def _lowest(module: ModuleProfile) -> int:
+    def survives(exponent: int) -> bool:
+        ranges = (module.gradient, module.input_gradient)
+        return all(values.underflow(2.0**exponent) <= MAX_UNDERFLOW for values in ranges)
+
+    return EXPONENTS[0] + bisect.bisect_left(EXPONENTS, True, key=survives)

@@ -1,0 +1,1 @@
+"""Measuring passes over one batch, which leave no trace in the run."""

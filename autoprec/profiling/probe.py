@@ -1,0 +1,189 @@
+"""The passes that measure a batch: the fp32 reference, and trials of a plan against it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autoprec.planning.policy import Policy
+from autoprec.planning.profile import Profile, Site, merge_profiles
+from autoprec.profiling.conditions import true_fp32, without_dropout
+from autoprec.profiling.ranges import RangeRecorder
+from autoprec.profiling.sketch import sketch
+from autoprec.profiling.trace import Trace, is_overflow_error
+from autoprec.profiling.tracker import Tracker, repeated_blocks
+from autoprec.runtime.fp32 import InFp32
+from autoprec.runtime.models import Models
+from autoprec.runtime.ranks import Ranks
+from autoprec.runtime.snapshot import Snapshots, gradients_set_aside
+from autoprec.runtime.tensors import HALVES, floats
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A forward pass that can be repeated."""
+
+    run: Callable[[], Any]
+    # Whether `run` gives a loss to differentiate. Otherwise it gives any outputs.
+    trains: bool = True
+    inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """A batch in fp32. All but `gradients` and `first_nonfinite` is the same on every rank."""
+
+    profile: Profile
+    finite: bool
+    gradients: torch.Tensor
+    first_nonfinite: Site | None
+    without_gradient: frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A batch under a plan, the same on every rank."""
+
+    finite: bool
+    error: float
+    in_fp16: Sequence[Site] = ()
+
+
+def is_broken(outputs: Any, device: torch.device) -> torch.Tensor:
+    """1 if there is a NaN or an infinity in `outputs`, else 0. Only logits may hold -inf, from a mask."""
+    broken = torch.zeros((), dtype=torch.bool, device=device)
+    for tensor in floats(outputs):
+        top = tensor.detach().max() if tensor.ndim else tensor.detach().abs()
+        broken = broken | ~(top < math.inf).to(device)
+    return broken
+
+
+@dataclasses.dataclass(frozen=True)
+class Prober:
+    models: Models
+    snapshots: Snapshots
+    ranks: Ranks
+    parameters: Callable[[], Sequence[torch.Tensor]]
+
+    def reference(self, batch: Batch, sensitivity: bool = False) -> Reference:
+        # fp32 activations are twice the run's own. Over a frozen base they would set the run's peak.
+        lean = any(w.dtype in HALVES or not w.is_floating_point() for w in self.models.named_parameters().values())
+        try:
+            return self._reference(batch, sensitivity, recompute=lean, offload=False)
+        except torch.OutOfMemoryError:
+            pass
+        # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+        return self._reference(batch, sensitivity, recompute=True, offload=True)
+
+    def trial(
+        self, batch: Batch, reference: Reference, policies: Mapping[str, Policy], scale: float, traced: bool
+    ) -> Trial:
+        trace = Trace()
+        with self._quietly(), self.models.trying(policies, measuring=True):
+            try:
+                with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
+                    outputs = batch.run()
+                broken = is_broken(outputs, self.ranks.device) | bool(trace.refused)
+                self._backward(batch, outputs, scale)
+            except RuntimeError as error:
+                if not is_overflow_error(error):
+                    raise
+                broken = torch.ones((), device=self.ranks.device)
+            gradients = sketch(self._trained(batch), self.ranks.device) / scale
+        # Relative to the largest value, so that the squares stay within fp32.
+        unit = reference.gradients.abs().max().clamp(min=1e-30) if reference.gradients.numel() else 1.0
+        squares = [(values / unit).square().sum() for values in (gradients - reference.gradients, reference.gradients)]
+        failed, distance, size = self.ranks.mean([broken, *squares])
+        finite = not failed and math.isfinite(distance)
+        in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
+        return Trial(finite, (math.sqrt(distance / size) if size else 0.0) if finite else math.inf, in_fp16)
+
+    def faults(self, batch: Batch, profile: Profile, policies: Mapping[str, Policy]) -> list[Site]:
+        """The forward sites that overflow under `policies`, with dropout as in the run itself."""
+        trace = Trace(profile)
+        with self._quietly(dropout=True), self.models.trying(policies), self.watching(trace), trace:
+            batch.run()
+        return self._union(trace.faults())
+
+    def watch(self, batch: Batch, tracker: Tracker) -> None:
+        """Run `batch` forward for `tracker` to see, in fp32, where no precision can be at fault."""
+        with self._quietly(), self.in_fp32(), InFp32(), tracker.tracking(self.models):
+            outputs = batch.run()
+            # FSDP expects the backward pass once the forward pass has built a graph.
+            if self.models.sharded:
+                self._backward(batch, outputs, 1.0)
+
+    @contextlib.contextmanager
+    def watching(self, tracker: Tracker) -> Iterator[None]:
+        with tracker.tracking(self.models), torch.no_grad() if self.models.sharded else _NOTHING:
+            yield
+
+    @contextlib.contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """All that an fp32 pass needs apart from its dispatch mode."""
+        models = self.models
+        with (
+            models.trying({}, fast=Policy.FP32, measuring=True),
+            true_fp32(models.names, models.setting.device_type),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+
+    def _reference(self, batch: Batch, sensitivity: bool, recompute: bool, offload: bool) -> Reference:
+        recorder, parameters = RangeRecorder(sensitivity), self._trained(batch)
+        blocks = repeated_blocks(self.models) if recompute else ()
+        saving = torch.autograd.graph.save_on_cpu() if offload else _NOTHING
+        with self._quietly(), self.in_fp32():
+            with recorder.tracking(self.models, blocks), saving, recorder:
+                outputs = batch.run()
+                recorder.in_forward = False
+                self._backward(batch, outputs, 1.0)
+            recorder.add_weight_gradients()
+            gradients = sketch(parameters, self.ranks.device)
+            missing = {index for index, weight in enumerate(parameters) if weight.grad is None}
+        broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.isfinite().all())
+        recorder.ledger.settle()
+        results = self.ranks.gather((recorder.profile(), bool(recorder.ledger.value(broken)), missing))
+        return Reference(
+            profile=merge_profiles([profile for profile, _, _ in results]),
+            finite=not any(failed for _, failed, _ in results),
+            gradients=gradients,
+            first_nonfinite=recorder.first_nonfinite(),
+            without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*(r[2] for r in results))),
+        )
+
+    def _trained(self, batch: Batch) -> list[torch.Tensor]:
+        return [weight for weight in self.parameters() if weight.requires_grad] if batch.trains else []
+
+    def _backward(self, batch: Batch, loss: Any, scale: float) -> None:
+        if batch.trains and loss.requires_grad:
+            (loss.float().mean() * scale).backward()
+
+    def _union(self, sites: list[Site]) -> list[Site]:
+        return list(dict.fromkeys(site for found in self.ranks.gather(sites) for site in found))
+
+    @contextlib.contextmanager
+    def _quietly(self, dropout: bool = False) -> Iterator[None]:
+        """Nothing that happens in here reaches the run, or compiles."""
+        with contextlib.ExitStack() as stack:
+            for wrapper in self.models.ddp:
+                stack.enter_context(wrapper.no_sync())
+            self.models.reduce_every_backward()
+            stack.enter_context(self.snapshots.undone())
+            stack.enter_context(gradients_set_aside(self.parameters()))
+            stack.enter_context(_NOTHING if dropout else without_dropout())
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self.models.rehearsal())
+            stack.enter_context(self.models.no_autocast())
+            # Inside a user's autocast block, cast weights would be cached from one pass to the next.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            yield
+
+
+_NOTHING = contextlib.nullcontext()

@@ -1,0 +1,180 @@
+"""The fp32 pass's recorder: magnitudes at every site, forward and backward, by module."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Range, Site
+from autoprec.profiling.ledger import Ledger
+from autoprec.profiling.tracker import Call, Tracker
+from autoprec.runtime.fp32 import InFp32, computes, is_sharded, run_in_fp32
+from autoprec.runtime.linear import linear_kind
+from autoprec.runtime.tensors import HALVES, floats, local
+
+_MATRIX_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "grouped_mm_fallback"}
+
+
+@dataclasses.dataclass
+class _Record:
+    """One module's tickets in the ledger."""
+
+    module: nn.Module
+    caller: str | None
+    leaf: bool = True
+    flops: float = 0.0
+    # Under reentrant checkpointing a module has a graph only when it runs again.
+    ran_without_graph: bool = False
+    ranges: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    weight_gradients: list[int] = dataclasses.field(default_factory=list)
+    sensitivities: list[int] = dataclasses.field(default_factory=list)
+
+
+class RangeRecorder(InFp32, Tracker):
+    def __init__(self, sensitivity: bool = False) -> None:
+        InFp32.__init__(self)
+        Tracker.__init__(self)
+        self.ledger = Ledger()
+        self.in_forward = True
+        self._sensitivity = sensitivity
+        self._records: dict[str, _Record] = {}
+        self._sites: list[tuple[Site, int]] = []
+        self._measuring = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_sharded(types):
+            return NotImplemented
+        if self._measuring:
+            return func(*args, **(kwargs or {}))
+        output = run_in_fp32(func, args, kwargs or {})
+        if self.in_forward and self.stack and computes(func):
+            call = self.stack[-1]
+            site = call.site(func)
+            result = next(floats(output), None)
+            if result is not None:
+                self._records[call.name].flops += _flops(func, args, result)
+                if not linear_kind(call.module):
+                    self._sites.append(((call.name, site), self.ledger.add_extent(result)))
+        return output
+
+    def entered(self, call: Call) -> None:
+        caller = next((c.name for c in reversed(self.stack) if c.name != call.name), None)
+        if call.name not in self._records:
+            self._records[call.name] = _Record(call.module, caller)
+            weight = getattr(call.module, "weight", None) if linear_kind(call.module) else None
+            if weight is not None and weight.dtype in (torch.float32, torch.bfloat16) and weight.numel():
+                with self._aside():
+                    self._add(call.name, "weight", self.ledger.add_range(local(weight), sample_only=True))
+        if caller is not None and self.in_forward:
+            self._records[caller].leaf = False
+
+    def left(self, call: Call, output: Any) -> None:
+        record, result = self._records[call.name], next(floats(output), None)
+        if result is None:
+            return
+        weighted = record.leaf and bool(record.flops or call.module._parameters)
+        source = next(floats((call.args, call.kwargs)), None) if weighted and record.flops else None
+        with self._aside():
+            if self.in_forward:
+                record.ran_without_graph |= not torch.is_grad_enabled()
+                if source is not None:
+                    self._sites.append(((call.name, INPUT), self.ledger.add_extent(source)))
+                ticket = self.ledger.add_range(result) if weighted else self.ledger.add_extent(result)
+                self._sites.append(((call.name, OUTPUT), ticket))
+                if weighted:
+                    self._add(call.name, "output", ticket)
+            if weighted and result.requires_grad and (self.in_forward or record.ran_without_graph):
+                shape = _Marginals(result) if self._sensitivity and result.ndim > 1 else None
+                result.register_hook(functools.partial(self._on_gradient, call.name, "gradient", shape))
+                # A hook on a leaf, such as an input of the user's, would outlive this pass.
+                if source is not None and source.grad_fn is not None:
+                    source.register_hook(functools.partial(self._on_gradient, call.name, "input_gradient", None))
+
+    def add_weight_gradients(self) -> None:
+        for record in self._records.values():
+            gradients = [local(w.grad) for w in record.module.parameters(recurse=False) if w.grad is not None]
+            record.weight_gradients = [self.ledger.add_extent(g) for g in floats(gradients) if record.flops]
+
+    def profile(self) -> Profile:
+        """After the ledger is settled."""
+        peaks: dict[str, dict[str, float]] = {name: {} for name in self._records}
+        nonfinite: dict[str, set[str]] = {name: set() for name in self._records}
+        for (name, site), ticket in self._sites:
+            extent = self.ledger.extent(ticket)
+            peaks[name][site] = max(peaks[name].get(site, 0.0), extent.peak)
+            if not extent.high < math.inf:
+                nonfinite[name].add(site)
+        return {name: self._summary(r, peaks[name], nonfinite[name]) for name, r in self._records.items()}
+
+    def first_nonfinite(self) -> Site | None:
+        return next((site for site, t in self._sites if not self.ledger.extent(t).high < math.inf), None)
+
+    def _summary(self, record: _Record, peaks: dict[str, float], nonfinite: set[str]) -> ModuleProfile:
+        ranges: dict[str, Any] = {
+            field: functools.reduce(Range.merge, map(self.ledger.range, tickets))
+            for field, tickets in record.ranges.items()
+        }
+        scores = [self.ledger.value(ticket) for ticket in record.sensitivities]
+        return ModuleProfile(
+            caller=record.caller,
+            linear=linear_kind(record.module) is not None,
+            leaf=record.leaf,
+            has_16bit_weights=any(w.dtype in HALVES for w in record.module.parameters(recurse=False)),
+            flops=record.flops,
+            peaks=peaks,
+            nonfinite=frozenset(nonfinite),
+            weight_gradient_peak=max((self.ledger.extent(t).peak for t in record.weight_gradients), default=0.0),
+            sensitivity=math.hypot(*(score for score in scores if math.isfinite(score))),
+            **ranges,
+        )
+
+    def _on_gradient(self, name: str, field: str, output: _Marginals | None, gradient: torch.Tensor) -> None:
+        if next(floats(gradient), None) is None:
+            return
+        with self._aside():
+            self._add(name, field, self.ledger.add_range(gradient))
+            if output is not None:
+                self._records[name].sensitivities.append(self.ledger.add(output.times(_Marginals(gradient))))
+
+    def _add(self, name: str, field: str, ticket: int) -> None:
+        self._records[name].ranges.setdefault(field, []).append(ticket)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        self._measuring = True
+        try:
+            yield
+        finally:
+            self._measuring = False
+
+
+class _Marginals:
+    """A tensor's norms by token and by feature. Keeping these until backward costs next to no memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        tensor = tensor.detach()
+        self.tokens = torch.linalg.vector_norm(tensor, dim=-1).flatten()
+        self.features = torch.linalg.vector_norm(tensor, dim=tuple(range(tensor.ndim - 1)))
+        self.norm = torch.linalg.vector_norm(self.features)
+
+    def times(self, other: _Marginals) -> torch.Tensor:
+        """The norm of the elementwise product, if each tensor's magnitudes were token times feature."""
+        tokens = torch.linalg.vector_norm(self.tokens / self.norm * other.tokens)
+        result: torch.Tensor = tokens * torch.linalg.vector_norm(self.features * (other.features / other.norm))
+        return result
+
+
+def _flops(func: Any, args: Any, output: torch.Tensor) -> float:
+    name = func.overloadpacket.__name__
+    if name in _MATRIX_PRODUCTS:
+        return 2.0 * output.numel() * int(args[1 if "add" in name else 0].shape[-1])
+    if name == "convolution":
+        return 2.0 * output.numel() * math.prod(args[1].shape[1:])
+    return 4.0 * output.numel() * int(args[1].shape[-2]) if name.startswith("_scaled_dot_product") else 0.0

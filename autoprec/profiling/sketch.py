@@ -1,0 +1,38 @@
+"""Comparing two sets of gradients while holding only one of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from autoprec.runtime.tensors import local
+
+# Prime, so that a bucket never lines up with a column of a weight matrix.
+_BUCKETS = 1021
+
+
+@torch.no_grad()
+def sketch(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Each gradient folded into a row of buckets under fixed random signs.
+
+    The fold is linear and keeps squared norms in expectation, so the distance between two sketches is
+    that between the gradients, to about 2% of itself. A non-finite gradient gives a non-finite sketch.
+    """
+    rows = torch.zeros(len(parameters), _BUCKETS, dtype=torch.float32, device=device)
+    for row, weight in zip(rows, parameters, strict=True):
+        if weight.grad is not None:
+            gradient = weight.grad.to_dense() if weight.grad.is_sparse else local(weight.grad)
+            flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1).float()
+            count, rest = divmod(flat.numel(), _BUCKETS)
+            folded = _signs(count, flat.device) @ flat[: count * _BUCKETS].view(count, _BUCKETS)
+            folded[:rest] += flat[count * _BUCKETS :]
+            row.copy_(folded)
+    return rows
+
+
+@functools.lru_cache(maxsize=32)
+def _signs(count: int, device: torch.device) -> torch.Tensor:
+    bits = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (bits * 2 - 1).to(device, torch.float32)

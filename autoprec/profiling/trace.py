@@ -1,0 +1,90 @@
+"""The mixed-precision pass's recorder: which sites ran in fp16, and which left its range."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoprec.planning.profile import OUTPUT, Profile, Site
+from autoprec.profiling.ledger import Ledger
+from autoprec.profiling.tracker import Call, Tracker
+from autoprec.runtime.fp32 import computes, is_sharded
+from autoprec.runtime.tensors import HALVES, floats
+
+
+def is_overflow_error(error: BaseException) -> bool:
+    """Whether torch refused a constant, such as a mask's -1e9, that the tensor's dtype cannot hold."""
+    text = str(error)
+    return isinstance(error, RuntimeError) and "cannot be converted to type" in text and "overflow" in text
+
+
+class Trace(TorchDispatchMode, Tracker):
+    """Without a profile, this notes dtypes and changes no value.
+
+    With one, it also checks each result and replaces what is not finite, so that a single pass finds
+    every site that overflows and not only the first.
+    """
+
+    def __init__(self, profile: Profile | None = None) -> None:
+        TorchDispatchMode.__init__(self)
+        Tracker.__init__(self)
+        self.in_fp16: dict[Site, None] = {}
+        self.refused: list[Site] = []
+        self._profile = profile
+        self._ledger = Ledger()
+        self._checks: list[tuple[Site, int, float]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_sharded(types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if not (self.stack and computes(func)):
+            return func(*args, **kwargs)
+        site = (self.stack[-1].name, self.stack[-1].site(func))
+        try:
+            output = func(*args, **kwargs)
+        except RuntimeError as error:
+            if not is_overflow_error(error):
+                raise
+            self.refused.append(site)
+            output = func(*map(_fitting, args), **{key: _fitting(value) for key, value in kwargs.items()})
+        result = next(floats(output), None)
+        if result is not None:
+            if result.dtype is torch.float16:
+                self.in_fp16[site] = None
+            if self._profile is not None and site[0] in self._profile:
+                self._check(site, func, args, result, self._profile)
+        return output
+
+    def left(self, call: Call, output: Any) -> None:
+        result = next(floats(output), None)
+        if result is not None and result.dtype is torch.float16:
+            self.in_fp16[call.name, OUTPUT] = None
+
+    def faults(self) -> list[Site]:
+        self._ledger.settle()
+        faults = list(self.refused)
+        for site, ticket, limit in self._checks:
+            extent = self._ledger.extent(ticket)
+            # Masks make -inf all the time. A real one shows in the fp32 pass, or turns into a NaN later.
+            if not extent.high < math.inf or extent.peak > limit:
+                faults.append(site)
+        return faults
+
+    def _check(self, site: Site, func: Any, args: Any, result: torch.Tensor, profile: Profile) -> None:
+        if site[1] in profile[site[0]].nonfinite:
+            return
+        narrowing = func is torch.ops.aten._to_copy.default and result.dtype in HALVES
+        measured = next(floats(args[0]), result) if narrowing else result
+        limit = torch.finfo(result.dtype).max
+        self._checks.append((site, self._ledger.add_extent(measured), limit))
+        # In place and unseen by autograd: this pass has no backward.
+        result.nan_to_num_(0.0, limit, -math.inf)
+
+
+def _fitting(value: Any) -> Any:
+    limit = torch.finfo(torch.float16).max
+    return max(-limit, min(limit, value)) if type(value) in (int, float) else value

@@ -1,0 +1,173 @@
+"""The models of a run: their modules by plan name, and the precision that is in force on them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.errors import AutoPrecError, did_you_mean
+from autoprec.planning.names import OTHER_MODEL, bare, is_adapter
+from autoprec.planning.plan import ModelId, Plan
+from autoprec.planning.policy import Policy
+from autoprec.runtime import regions
+from autoprec.runtime.linear import linear_kind
+from autoprec.runtime.rehearsal import rehearsal
+from autoprec.runtime.tensors import DTYPES
+
+# torch.compile and checkpoint wrappers come and go, so their part of a name is left out.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile and DDP."""
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        else:
+            return model
+
+
+def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPERS): module
+        for name, module in model.named_modules(prefix=prefix)
+        if not regions.is_collection(module)
+    }
+
+
+class Models:
+    def __init__(self, model: nn.Module, setting: regions.Setting) -> None:
+        self.setting = setting
+        self.roots: list[nn.Module] = []
+        # Reference copies of the first model, which follow its plan under its names.
+        self.twins: list[nn.Module] = []
+        self.ddp: list[nn.parallel.DistributedDataParallel] = []
+        self.modules: dict[str, nn.Module] = {}
+        self.names: dict[nn.Module, str] = {}
+        self.policies: Mapping[str, Policy] = {}
+        self.add(model)
+
+    def add(self, model: nn.Module, twin: bool = False) -> None:
+        """Take in a model, or a wrapper around one that is already here."""
+        if isinstance(model, nn.DataParallel):
+            raise AutoPrecError(
+                "nn.DataParallel is not supported: its replicas would call the original modules. "
+                "Pass the model itself, or use DDP through `torchrun` or `accelerate launch`."
+            )
+        for wrapper in (model, getattr(model, "_orig_mod", None)):
+            if isinstance(wrapper, nn.parallel.DistributedDataParallel) and wrapper not in self.ddp:
+                self.ddp.append(wrapper)
+        if unwrap(model) not in self.everyone:
+            (self.twins if twin else self.roots).append(unwrap(model))
+        self.scan()
+
+    @property
+    def everyone(self) -> list[nn.Module]:
+        return self.roots + self.twins
+
+    def scan(self) -> None:
+        """Read the module trees again, which the user may have changed."""
+        self.modules = {}
+        for index, root in enumerate(self.roots):
+            self.modules.update(named_modules(root, f"{OTHER_MODEL}{index}" if index else ""))
+        self.names = {module: name for name, module in self.modules.items()}
+        innermost = self._innermost()
+        for twin in self.twins:
+            for name, module in named_modules(twin).items():
+                if bare(name) in innermost:
+                    self.names.setdefault(module, innermost[bare(name)])
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {
+            name: weight
+            for index, root in enumerate(self.roots)
+            for name, weight in root.named_parameters(prefix=f"{OTHER_MODEL}{index}" if index else "")
+        }
+
+    @property
+    def sharded(self) -> bool:
+        return any(hasattr(root, "set_requires_gradient_sync") for root in self.roots)
+
+    def reduce_every_backward(self) -> None:
+        """End FSDP's `no_sync`, under which gradients gather where nothing can check or discard them."""
+        for root in self.roots:
+            getattr(root, "set_requires_gradient_sync", bool)(True)
+
+    def apply(self, policies: Mapping[str, Policy], **changes: Any) -> None:
+        """Put `policies` in force, under the run's setting with `changes`."""
+        self.policies = policies
+        by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
+        for model in self.everyone:
+            regions.install(model, by_module, dataclasses.replace(self.setting, **changes))
+
+    @contextlib.contextmanager
+    def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
+        before, setting = self.policies, self.setting
+        try:
+            self.setting = dataclasses.replace(setting, **changes)
+            self.apply(policies)
+            yield
+        finally:
+            self.setting = setting
+            self.apply(before)
+
+    def remove(self) -> None:
+        for model in self.everyone:
+            regions.remove(model)
+
+    def autocast(self) -> torch.autocast:
+        return regions.autocast(self.setting, self.setting.fast)
+
+    def no_autocast(self) -> torch.autocast:
+        return regions.autocast(self.setting, Policy.FP32)
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[None]:
+        return rehearsal(self.setting.device_type, DTYPES[self.setting.fast])
+
+    def identity(self) -> ModelId:
+        """The same for a model with and without adapters, quantization or a resized vocabulary."""
+        widths = {
+            bare(name): getattr(module, "in_features", None) or module.get_parameter("weight").shape[0]
+            for name, module in named_modules(self.roots[0]).items()
+            if linear_kind(module) and not is_adapter(name)
+        }
+        digest = hashlib.sha256(repr(sorted(widths.items())).encode()).hexdigest()[:16]
+        return ModelId(type(self.modules[self._innermost()[""]]).__name__, len(widths), digest)
+
+    def adopt(self, plan: Plan) -> Plan:
+        """`plan` under the module names of this run. Raises if it was made for another model."""
+        innermost, identity = self._innermost(), self.identity()
+        entries = {}
+        for entry in sorted(plan.entries, key=lambda entry: entry.module.count(".")):
+            name = entry.module
+            if name not in self.modules or entry.policy is Policy.RESCALED:
+                name = innermost.get(bare(name), name)
+            if name in self.modules or name.startswith(OTHER_MODEL):
+                entries[name] = dataclasses.replace(entry, module=name)
+            elif not is_adapter(name):
+                raise AutoPrecError(
+                    f"the plan is for another model ({plan.model.name}): this one has no module {name!r}."
+                    f"{did_you_mean(name, self.modules)} Leave out `plan` to make a new one."
+                )
+        if identity.digest != plan.model.digest:
+            raise AutoPrecError(
+                f"the plan is for another model: a {plan.model.name} with {plan.model.linear_layers} linear "
+                f"layers. This {identity.name} has {identity.linear_layers}, with other names or sizes. "
+                "Leave out `plan` to make a new one."
+            )
+        if entries.keys() == plan.policies.keys():
+            return plan
+        layers = [dataclasses.replace(x, module=innermost.get(bare(x.module), x.module)) for x in plan.layers]
+        return dataclasses.replace(plan, entries=tuple(entries.values()), layers=tuple(layers))
+
+    def _innermost(self) -> dict[str, str]:
+        """For each bare name, the module that does its work: a PEFT layer's base layer, say."""
+        return {bare(name): name for name in self.modules}

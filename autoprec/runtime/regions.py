@@ -1,0 +1,235 @@
+"""Regions: the wrappers that make the modules of a plan run in their policy."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.planning.policy import Policy
+from autoprec.runtime import upcast
+from autoprec.runtime.linear import is_quantized, keep_trainable_layout, linear, linear_kind
+from autoprec.runtime.rehearsal import rehearsal
+from autoprec.runtime.tensors import DTYPES, HALVES, cast, map_tensors
+from autoprec.runtime.wrapper import Wrapper
+
+_REGION = "_autoprec_region"
+_COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+# A wide module sees its children's weights in fp32, as it may use them or cast to their dtype.
+# A larger one is a vocabulary table, whose copy could fill the device.
+_MAX_SHOWN = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What all regions of a run share."""
+
+    device_type: str
+    fast: Policy
+    # Whether the model returns fp32, as under accelerate.
+    fp32_outputs: bool = False
+    # Quantized layers multiply their dequantized weights, so that a pass measures precision alone.
+    measuring: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    setting: Setting
+    policy: Policy
+    # Whether inputs and weights are upcast.
+    wide: bool
+    fp32_outputs: bool
+    # A module that users and `generate` call directly, outside any autocast.
+    entry_point: bool = False
+    # The kind of linear layer, where autoprec's product replaces its forward.
+    product: str | None = None
+    # A wide region shows these weights in fp32. A fast one hides its caller's copies of them.
+    weights: tuple[upcast.Slot, ...] = ()
+
+
+class Region(Wrapper):
+    spec: Spec | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        spec = self.spec
+        if spec is None:
+            return self.call_inner(*args, **kwargs)
+        if spec.entry_point and spec.setting.device_type == "cpu" and not torch.compiler.is_compiling():
+            with rehearsal("cpu", DTYPES[spec.setting.fast]):
+                return self._run(spec, args, kwargs)
+        return self._run(spec, args, kwargs)
+
+    def _run(self, spec: Spec, args: Any, kwargs: Any) -> Any:
+        if not spec.wide:
+            hidden = upcast.hide(spec.weights)
+            try:
+                output = self._compute(spec, args, kwargs)
+            finally:
+                upcast.show_again(hidden)
+        else:
+            args = tuple(_widen(value) for value in args)
+            kwargs = {key: _widen(value) for key, value in kwargs.items()}
+            shown = upcast.show_in_fp32(spec.weights)
+            try:
+                with upcast.saving_originals() if shown else contextlib.nullcontext():
+                    output = self._compute(spec, args, kwargs)
+            finally:
+                upcast.hide(shown)
+        return cast(output, torch.float32) if spec.fp32_outputs else output
+
+    def _compute(self, spec: Spec, args: Any, kwargs: Any) -> Any:
+        if spec.product:
+            return linear(self.module, spec.product, args[0] if args else [*kwargs.values()][-1], spec.policy)
+        with autocast(spec.setting, spec.policy):
+            return self.call_inner(*args, **kwargs)
+
+
+def autocast(setting: Setting, policy: Policy) -> torch.autocast:
+    if policy is Policy.FP32:
+        return torch.autocast(setting.device_type, enabled=False)
+    # The weight cache ignores dtype, so only one format may use it.
+    return torch.autocast(setting.device_type, DTYPES[policy], cache_enabled=policy is setting.fast)
+
+
+def install(model: nn.Module, policies: Mapping[nn.Module, Policy], setting: Setting) -> None:
+    """Make the regions of `model` those that `policies` call for."""
+    specs = _Resolver(policies, setting).resolve(model)
+    for module in model.modules():
+        keep_trainable_layout(module)
+        _set(module, specs.get(module))
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        _set(module, None)
+
+
+def is_collection(module: nn.Module) -> bool:
+    """Whether `module` only holds others, and is never called."""
+    return isinstance(module, _COLLECTIONS) and type(module).forward is nn.Module.forward
+
+
+def _set(module: nn.Module, spec: Spec | None) -> None:
+    region = vars(module).get(_REGION)
+    if region is not None:
+        if region.spec == spec:
+            return
+        # A region that another library has since wrapped stays, and passes calls through.
+        region.spec = None
+        region.remove()
+        del vars(module)[_REGION]
+    if spec is not None:
+        region = vars(module)[_REGION] = Region(module)
+        region.spec = spec
+
+
+class _Resolver:
+    """A policy covers a module's own arithmetic and its children without weight matrices."""
+
+    def __init__(self, policies: Mapping[nn.Module, Policy], setting: Setting) -> None:
+        self.policies = policies
+        self.setting = setting
+        self.specs: dict[nn.Module, Spec] = {}
+
+    def resolve(self, model: nn.Module) -> dict[nn.Module, Spec]:
+        self._visit(model, self.setting.fast, root=True)
+        return self.specs
+
+    def _visit(self, module: nn.Module, outer: Policy, root: bool = False) -> None:
+        fast = self.setting.fast
+        kind = linear_kind(module) if _has_own_forward(module) else None
+        policy = self._policy(module, kind, outer)
+        # bitsandbytes would round a trainable bias in place.
+        own_product = policy is Policy.RESCALED or (
+            is_quantized(module)
+            and (
+                module in self.policies
+                or policy is Policy.FP32
+                or (self.setting.measuring and kind == "8bit")
+                or getattr(module.bias, "requires_grad", False)
+            )
+        )
+        # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
+        entry_point = root or hasattr(type(module), "main_input_name")
+        # The fp32 reference pass upcasts for itself, one operation at a time.
+        upcasts = policy is not fast or (fast is Policy.FP32 and not self.setting.measuring)
+        if entry_point or own_product or policy is not outer or (upcasts and _halves(module)):
+            wide = upcasts and not own_product
+            self.specs[module] = Spec(
+                self.setting,
+                policy,
+                wide,
+                fp32_outputs=policy is not fast or outer is not fast or (root and self.setting.fp32_outputs),
+                entry_point=entry_point,
+                product=kind if own_product else None,
+                weights=_shown(module) if wide else _halves(*_with_base(module)) if outer is not fast else (),
+            )
+        for child in _children(module):
+            self._visit(child, policy)
+
+    def _policy(self, module: nn.Module, kind: str | None, outer: Policy) -> Policy:
+        fast = self.setting.fast
+        policy = self.policies.get(module)
+        if policy is not None:
+            return Policy.FP32 if policy is Policy.RESCALED and kind is None else policy
+        # Weights in the other 16-bit format would leak it into operations that refuse the mix.
+        if kind is None and any(getattr(owner, name).dtype != DTYPES[fast] for owner, name in _halves(module)):
+            return Policy.FP32
+        if outer is fast or any(weight.ndim > 1 for weight in module.parameters()):
+            return fast
+        return outer
+
+
+def _children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if is_collection(child):
+            yield from _children(child)
+        else:
+            yield child
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Whether calling `module` still ends in its class's forward."""
+    forward = vars(module).get("_old_forward", vars(module).get("forward"))
+    while isinstance(forward, Wrapper):
+        forward = forward.inner
+    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+
+
+def _halves(*modules: nn.Module) -> tuple[upcast.Slot, ...]:
+    return tuple(
+        (module, name)
+        for module in modules
+        if not is_quantized(module)
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype in HALVES
+    )
+
+
+def _with_base(module: nn.Module) -> list[nn.Module]:
+    # A PEFT layer's `weight` is that of its base layer.
+    return [module, *(child for name, child in module.named_children() if name == "base_layer")]
+
+
+def _shown(module: nn.Module) -> tuple[upcast.Slot, ...]:
+    # A lookup rounds nothing, so it is enough to widen its result.
+    own = () if isinstance(module, nn.Embedding) else _halves(module)
+    children = _halves(*(owner for child in module.children() for owner in _with_base(child)))
+    return own + tuple(slot for slot in children if getattr(*slot).numel() <= _MAX_SHOWN)
+
+
+def _widen(value: Any) -> Any:
+    # Lists and dicts stay as they are: a module may be meant to change them.
+    return map_tensors(_widen_tensor, value) if isinstance(value, (torch.Tensor, tuple)) else value
+
+
+def _widen_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype is torch.float16 and tensor.ndim == 4 and not tensor.requires_grad:
+        # An attention mask must still outweigh the scores, which may now exceed fp16's range.
+        lowest = torch.finfo(torch.float32).min
+        return torch.where(tensor == torch.finfo(torch.float16).min, lowest, tensor.float())
+    return tensor.float() if tensor.dtype in HALVES else tensor

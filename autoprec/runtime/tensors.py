@@ -1,0 +1,63 @@
+"""Tensors inside the nested values that modules and operators take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autoprec.planning.policy import Policy
+
+HALVES = (torch.float16, torch.bfloat16)
+DTYPES = {
+    Policy.FP16: torch.float16,
+    Policy.RESCALED: torch.float16,
+    Policy.BF16: torch.bfloat16,
+    Policy.FP32: torch.float32,
+}
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with each tensor mapped. A container in which nothing changes is returned as it is."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if not isinstance(value, (tuple, list, dict)):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [map_tensors(function, item) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, dict):
+        return type(value)(dict(zip(value.keys(), new, strict=True)))
+    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+
+
+def cast(value: Any, dtype: torch.dtype, only: Sequence[torch.dtype] = HALVES) -> Any:
+    """`value` with its tensors of the dtypes `only` converted to `dtype`."""
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype in only else tensor, value)
+
+
+def floats(value: Any) -> Iterator[torch.Tensor]:
+    """The dense, non-empty floating-point tensors in `value`."""
+    if isinstance(value, torch.Tensor):
+        if value.dtype in (torch.float32, *HALVES) and value.layout is torch.strided and value.numel():
+            yield value
+    elif isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from floats(item)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The stored values: this rank's shard of a sharded tensor, or a sparse tensor's nonzeros."""
+    if tensor.is_sparse:
+        return tensor._values()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """The values of one-element tensors, from any devices, in a single transfer."""
+    if not tensors:
+        return []
+    device = next((t.device for t in tensors if t.device.type != "cpu"), tensors[0].device)
+    return torch.stack([t.detach().reshape(()).to(device, torch.float32) for t in tensors]).tolist()
