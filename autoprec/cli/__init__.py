@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import autoprec
-from autoprec.cli import run, train
+from autoprec.cli import doctor, report, run, train
 from autoprec.errors import AutoPrecError, did_you_mean
 
-COMMANDS = {"train": train, "run": run}
+COMMANDS = {"train": train, "run": run, "doctor": doctor, "report": report}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,70 @@
+"""`autoprec doctor MODEL [--data FILE] [--json]`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from autoprec.cli.console import note
+from autoprec.cli.report import check_page_path, write_page
+from autoprec.errors import AutoPrecError
+from autoprec.reporting.findings import Diagnosis
+from autoprec.reporting.page import diagnosis_page
+from autoprec.reporting.terminal import diagnosis_text
+
+SUMMARY = "tell whether a model trains in fp16 and in bf16, and what fixes it"
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    check_page_path(options.html)
+    folder = options.save_plans and Path(options.save_plans).expanduser()
+    if folder and folder.is_file():
+        raise AutoPrecError(f"{folder} is a file. --save-plans takes a folder, for fp16.json and bf16.json.")
+
+    # Some models and libraries print, and stdout is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        diagnosis = _diagnose(options.model, options.data)
+    print(
+        json.dumps(diagnosis.to_dict(), indent=1) if options.json else diagnosis_text(diagnosis), flush=True
+    )
+
+    for finding in diagnosis.findings:
+        if folder and finding.plan is not None:
+            path = folder / f"{finding.dtype}.json"
+            finding.plan.save(path)
+            note(f"saved the {finding.dtype} plan. To start a run from it, set plan to {path}")
+    if options.html:
+        write_page(options.html, diagnosis_page(diagnosis))
+    return 0
+
+
+def _diagnose(name: str, data: str | None) -> Diagnosis:
+    from autoprec.cli.doctor_text import sample_texts
+
+    # Before the imports that take seconds, so that a mistake in the data shows at once.
+    texts = sample_texts(data)
+
+    from autoprec.cli.doctor_model import diagnose
+
+    return diagnose(name, texts, data or "built-in text")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autoprec doctor",
+        description=SUMMARY,
+        epilog="example: autoprec doctor google/flan-t5-small --html doctor.html",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument("--data", metavar="FILE", help="measure on its first rows, not on built-in text")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--save-plans", metavar="DIR", help="write the plans there, as fp16.json and bf16.json"
+    )
+    parser.add_argument("--html", metavar="FILE", help="also write the result as one page, with charts")
+    return parser

@@ -1,0 +1,190 @@
+"""A run or a diagnosis as one HTML page, which has no script and loads nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+
+from autoprec.planning.names import fold, role
+from autoprec.planning.plan import Entry, Layer, Plan, number, percent
+from autoprec.planning.policy import Policy
+from autoprec.reporting.charts import Bar, loss_chart, range_chart, scale_chart
+from autoprec.reporting.findings import Diagnosis, Finding
+from autoprec.reporting.history import History
+from autoprec.reporting.markup import Markup, details, joined, table, tag
+from autoprec.reporting.wording import folded, module_name, plan_headline, range_facts, run_facts
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+# A longer table folds its remaining rows away.
+_OPEN_ROWS = 15
+_MAX_EVENTS = 500
+# The kinds of event that the charts mark. The rest tell how the run was set up.
+_MARKED = ("plan_change", "scale", "fp32_step", "bad_batch", "skip", "resume", "stop")
+
+
+def run_page(history: History) -> str:
+    plan = history.plan
+    parts = [_cards(run_facts(history)), *(tag("p", note, class_="note") for note in history.notes)]
+    if history.events and history.events[-1].kind == "stop":
+        parts.append(tag("p", f"The run stopped: {history.events[-1].message}", class_="note"))
+    if plan is not None:
+        parts += [*_ranges(plan), tag("h2", "Plan"), *_plan(plan)]
+    parts += [*_training(history), *_events(history)]
+    return _page(history.name, "autoprec report" + (f" on a {plan.model.name}" if plan else ""), parts)
+
+
+def diagnosis_page(diagnosis: Diagnosis) -> str:
+    parts = [tag("div", *map(_verdict, diagnosis.findings), class_="cards verdicts")]
+    # The ranges are fp32's, and so the same in every plan.
+    if first := next((finding.plan for finding in diagnosis.findings if finding.plan), None):
+        parts += [_cards(range_facts(first)), *_ranges(first)]
+    for finding in diagnosis.findings:
+        if finding.advice:
+            parts += [tag("h2", f"Plan for {finding.dtype}"), tag("p", finding.advice)]
+            parts += _plan(finding.plan) if finding.plan else ()
+    return _page(diagnosis.model, f"autoprec doctor. {diagnosis.conditions}", parts)
+
+
+def _page(title: str, subtitle: str, parts: Iterable[Markup]) -> str:
+    style = Markup(resources.files("autoprec.reporting").joinpath("page.css").read_text(encoding="utf-8"))
+    head = tag("head", _HEAD, tag("title", f"autoprec: {title}"), tag("style", style))
+    body = tag("body", tag("h1", title), tag("p", subtitle, class_="soft"), *parts)
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _cards(facts: Mapping[str, str]) -> Markup:
+    return tag(
+        "dl", *(tag("div", tag("dt", key), tag("dd", text)) for key, text in facts.items()), class_="cards"
+    )
+
+
+def _verdict(finding: Finding) -> Markup:
+    guilty = [tag("div", tag("code", name)) for name in folded(finding.guilty, limit=6)]
+    return tag(
+        "div",
+        tag("h2", f"{finding.dtype}: {finding.verdict.value}", class_=finding.verdict.value),
+        tag("p", finding.explanation),
+        *([tag("p", "Guilty modules:", class_="soft"), *guilty] if guilty else ()),
+    )
+
+
+def _key(kind: str, label: str | None = None) -> Markup:
+    return tag("span", label or kind, class_=f"key {kind}")
+
+
+def _ranges(plan: Plan) -> Iterator[Markup]:
+    yield tag("h2", "Ranges by layer")
+    if not plan.layers:
+        yield tag("p", "This plan holds no ranges: no batch was profiled.", class_="soft")
+        return
+    widened = {name: policy.value for name, policy in plan.policies.items() if policy is not plan.dtype}
+    keys = [_key("fast", plan.dtype.value), *(_key(p.value) for p in Policy if p.value in widened.values())]
+    meaning = "Modules in running order. A bar spans the 10th percentile to the peak magnitude, in fp32."
+    yield tag("p", *keys, meaning, class_="soft")
+    scale = plan.loss_scale or 1.0
+    charts = {
+        "Activations": [(x.module, x.activation_low, x.activation_peak) for x in plan.layers],
+        "Gradients" + f" × loss scale {number(scale)}" * (scale != 1): [
+            (x.module, x.gradient_low * scale, x.gradient_peak * scale) for x in plan.layers
+        ],
+    }
+    for title, rows in charts.items():
+        if bars := [Bar(module_name(name), low, peak, widened.get(name)) for name, low, peak in rows if peak]:
+            yield from (tag("h3", title), range_chart(f"{title} by layer", bars))
+    yield details("The figures, by kind of module, largest activation first", _range_table(plan.layers))
+
+
+def _range_table(layers: Sequence[Layer]) -> Markup:
+    groups: dict[str, list[Layer]] = {}
+    for layer in sorted(layers, key=lambda layer: layer.activation_peak, reverse=True):
+        groups.setdefault(role(layer.module), []).append(layer)
+    rows = [
+        (
+            tag("code", *fold(layer.module for layer in members)),
+            number(min(layer.activation_low for layer in members)),
+            number(members[0].activation_peak),
+            number(min(layer.gradient_low for layer in members)),
+            number(max(layer.gradient_peak for layer in members)),
+        )
+        for members in groups.values()
+    ]
+    return table(("Modules", "Activation, low", "peak", "Unscaled gradient, low", "peak"), rows, "ranges")
+
+
+def _plan(plan: Plan) -> Iterator[Markup]:
+    error = (
+        ""
+        if plan.gradient_error is None
+        else f" Gradient error against fp32: {percent(plan.gradient_error)}."
+    )
+    yield tag("p", f"{plan_headline(plan)}.{error}")
+    groups: dict[tuple[str, Policy, str], list[Entry]] = {}
+    # The entry with the largest figure speaks for its group.
+    for entry in sorted(
+        plan.entries, key=lambda entry: max(entry.figures.values(), default=0.0), reverse=True
+    ):
+        groups.setdefault((role(entry.module), entry.policy, entry.cause), []).append(entry)
+    rows = [
+        (
+            tag("code", *fold(entry.module for entry in members)),
+            _key(members[0].policy.value),
+            _reasons(members),
+        )
+        for members in groups.values()
+    ]
+    yield from _long_table(("Modules", "Policy", "Reason"), rows, "plan")
+
+
+def _reasons(members: Sequence[Entry]) -> object:
+    if len({entry.reason for entry in members}) == 1:
+        return members[0].reason
+    each = (tag("p", tag("code", entry.module), f": {entry.reason}", class_="soft") for entry in members)
+    return details(members[0].reason, *each)
+
+
+def _training(history: History) -> Iterator[Markup]:
+    points = history.points
+    losses = [(point.step, point.loss) for point in points if point.loss is not None]
+    scales = [(point.step, scale) for point in points if (scale := point.loss_scale or 0.0) > 0]
+    scaled = any(scale != 1 for _, scale in scales)
+    if not (losses or scaled):
+        return
+    marked = [event for event in history.events if event.kind in _MARKED]
+    ends = [points[0].step, points[-1].step, *(event.step for event in marked)]
+    steps = range(min(ends), max(ends) + 1)
+    yield tag("h2", "Training")
+    if marked:
+        yield tag("p", *map(_key, dict.fromkeys(event.kind for event in marked)), class_="soft")
+    if losses:
+        yield from (tag("h3", "Loss by step"), loss_chart(losses, marked, steps))
+    if scaled:
+        yield from (tag("h3", "Loss scale by step"), scale_chart(scales, marked, steps))
+
+
+def _events(history: History) -> Iterator[Markup]:
+    episodes = history.episodes()
+    if not episodes:
+        return
+    yield tag("h2", "Events")
+    if len(episodes) > _MAX_EVENTS:
+        yield tag("p", f"The last {_MAX_EVENTS} of {len(episodes):,}. The event log has all.", class_="soft")
+    rows = [
+        (steps, _key(event.kind if event.kind in _MARKED else "other", event.kind), _message(event.message))
+        for steps, event in episodes[-_MAX_EVENTS:]
+    ]
+    yield from _long_table(("Step", "Kind", "Message"), rows, "events")
+
+
+def _message(text: str) -> Markup:
+    first, *rest = text.split("\n")
+    return details(first, *(tag("div", tag("code", line)) for line in rest)) if rest else joined([first])
+
+
+def _long_table(headings: Sequence[str], rows: Sequence[Sequence[object]], kind: str) -> Iterator[Markup]:
+    if rows:
+        yield table(headings, rows[:_OPEN_ROWS], kind)
+    if rest := rows[_OPEN_ROWS:]:
+        yield details(f"{len(rest):,} more", table(headings, rest, kind))

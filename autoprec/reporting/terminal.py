@@ -1,0 +1,70 @@
+"""Runs and diagnoses as text for a terminal."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from autoprec.planning.plan import Plan
+from autoprec.reporting.findings import Diagnosis, Finding
+from autoprec.reporting.history import History
+from autoprec.reporting.wording import folded, plan_headline, printable, run_facts, shortened
+
+_MAX_PLAN_LINES = 25
+_MAX_GUILTY_LINES = 8
+_MAX_EVENTS = 12
+
+
+def run_text(history: History) -> str:
+    model = f" ({history.plan.model.name})" if history.plan else ""
+    facts = run_facts(history)
+    width = max(map(len, facts), default=0)
+    lines = [f"{history.name}{model}", *(f"  {key:<{width}}   {value}" for key, value in facts.items())]
+    if history.plan is not None:
+        lines += ["", *_plan_lines(history.plan)]
+    # The plan is shown above.
+    episodes = [(steps, event) for steps, event in history.episodes() if event.kind != "plan"]
+    if episodes:
+        lines += [
+            "",
+            "events" + f", the last {_MAX_EVENTS} of {len(episodes):,}" * (len(episodes) > _MAX_EVENTS),
+        ]
+    for steps, event in episodes[-_MAX_EVENTS:]:
+        first, *rest = shortened(event.message.split("\n"), 4, "lines")
+        lines += [f"  step {steps}, {event.kind}: {first}", *(f"    {line.strip()}" for line in rest)]
+    if history.notes:
+        lines += ["", *history.notes]
+    return "\n".join(map(printable, lines))
+
+
+def diagnosis_text(diagnosis: Diagnosis) -> str:
+    lines = [diagnosis.model, diagnosis.conditions]
+    for finding in diagnosis.findings:
+        lines += [
+            "",
+            f"{finding.dtype}: {finding.verdict.value}",
+            *(f"  {x}" for x in _finding_lines(finding)),
+        ]
+    return "\n".join(map(printable, lines))
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    lines = [finding.explanation]
+    if finding.guilty:
+        lines += ["Guilty modules:", *(f"  {name}" for name in folded(finding.guilty, _MAX_GUILTY_LINES))]
+    if finding.advice:
+        lines += [
+            finding.advice,
+            *(f"  {line}" for line in (_plan_lines(finding.plan) if finding.plan else ())),
+        ]
+    return lines
+
+
+def _plan_lines(plan: Plan) -> list[str]:
+    # Before the layout is made, or a line break in a name would pass for one of its own.
+    entries = [
+        dataclasses.replace(e, module=printable(e.module), reason=printable(e.reason)) for e in plan.entries
+    ]
+    rows = str(dataclasses.replace(plan, entries=tuple(entries))).split("\n")[1:]
+    error = [] if plan.gradient_error is None else [rows.pop()]
+    rows = shortened([row.strip() for row in rows], _MAX_PLAN_LINES, "groups of modules; --html shows all")
+    return [plan_headline(plan), *(f"  {row}" for row in rows), *error]

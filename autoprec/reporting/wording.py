@@ -1,0 +1,66 @@
+"""The words that the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from autoprec.planning.names import fold
+from autoprec.planning.plan import Plan, number
+from autoprec.planning.policy import FP16_MAX
+from autoprec.reporting.history import History
+
+_TALLIES = {"skip": "skipped", "fp32_step": "redone in fp32", "plan_change": "widened the plan"}
+
+
+def printable(text: object) -> str:
+    """Control characters spelt out, so that a name cannot move the cursor or reorder a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def module_name(name: str) -> str:
+    return name or "(the model)"
+
+
+def folded(names: Iterable[str], limit: int) -> list[str]:
+    """Alike names as one each, and at most `limit` lines."""
+    return shortened(fold(names), limit, "groups of modules")
+
+
+def shortened(lines: list[str], limit: int, what: str) -> list[str]:
+    return (
+        lines if len(lines) <= limit else [*lines[: limit - 1], f"and {len(lines) - limit + 1:,} more {what}"]
+    )
+
+
+def plan_headline(plan: Plan) -> str:
+    return str(plan).partition("\n")[0].removeprefix("autoprec: ")
+
+
+def run_facts(history: History) -> dict[str, str]:
+    """The figures that sum up a run."""
+    facts = {}
+    if history.points:
+        tallies = {what: history.steps_with(kind) for kind, what in _TALLIES.items()}
+        troubles = ", ".join(f"{steps:,} {what}" for what, steps in tallies.items() if steps)
+        facts["steps"] = f"{history.points[-1].step:,} ({troubles or 'none skipped'})"
+    if losses := [point.loss for point in history.points if point.loss is not None]:
+        facts["loss"] = f"{losses[0]:.4g} at first, {losses[-1]:.4g} at last"
+    scales = [point.loss_scale for point in history.points if point.loss_scale]
+    # A bf16 or fp32 run records a scale of 1.
+    if set(scales) - {1.0}:
+        moved = f" (from {number(min(scales))} to {number(max(scales))})" if len(set(scales)) > 1 else ""
+        facts["loss scale"] = number(scales[-1]) + moved
+    if history.plan is not None:
+        facts |= range_facts(history.plan)
+    return facts
+
+
+def range_facts(plan: Plan) -> dict[str, str]:
+    if not plan.layers:
+        return {}
+    top = max(plan.layers, key=lambda layer: layer.activation_peak)
+    beyond = sum(layer.activation_peak > FP16_MAX for layer in plan.layers)
+    return {
+        "largest activation": f"{number(top.activation_peak)} in {module_name(top.module)}",
+        "beyond fp16's range": f"{beyond:,} of {len(plan.layers):,} measured modules",
+    }
