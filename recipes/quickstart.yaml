@@ -14,7 +14,7 @@ data:
 
 training:
   fp16: true
-  max_steps: 30
+  max_steps: 20
   per_device_train_batch_size: 4
   learning_rate: 3e-4
   logging_steps: 5
