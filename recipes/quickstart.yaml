@@ -16,6 +16,6 @@ training:
   fp16: true
   max_steps: 20
   per_device_train_batch_size: 4
-  learning_rate: 3e-4
+  learning_rate: 1e-4
   logging_steps: 5
   save_strategy: "no"
