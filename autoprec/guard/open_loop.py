@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from autoprec.guard.run import Run
 from autoprec.guard.tuner import SCALE_STEP
 from autoprec.planning.plan import number
-from autoprec.planning.scale import MAX_SCALE, MIN_SCALE
+from autoprec.planning.scale import MAX_SCALE, MIN_SCALE, STOCK_SCALE
 from autoprec.runtime.snapshot import gradients_set_aside
 from autoprec.runtime.tensors import floats, local
 
@@ -30,6 +30,8 @@ class OpenLoop:
         self._losses: list[torch.Tensor] = []
         self._dropped = False
         self._after_overflow = False
+        # Whether warm-up may raise the scale: for the first loss, and for more if that one was tiny.
+        self._may_grow = True
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         run, models = self._run, self._run.prober.models
@@ -77,21 +79,20 @@ class OpenLoop:
     def _find_scale(self, loss: torch.Tensor) -> bool:
         """Set a scale under which this loss's gradients are finite, with headroom. False if there is none."""
         run, scaler = self._run, self._run.scaler
-        scale, may_grow = scaler.get_scale(), scaler.scaling and not run.tuner.progress.calibrated
+        scale, warming = scaler.get_scale(), bool(run.tuner.progress.warmup_left)
+        may_grow = scaler.scaling and warming and self._may_grow
         while scale >= MIN_SCALE:
             value, peak = self._try(loss, scale * run.config.headroom if scaler.scaling else 1.0)
             if not math.isfinite(value) or not (math.isfinite(peak) or scaler.scaling):
                 break
             if not math.isfinite(peak):
                 scale, may_grow = scale / SCALE_STEP, False
-            elif may_grow and peak < 16 and scale < MAX_SCALE:
+            elif may_grow and peak < 16 and scale * SCALE_STEP**2 <= MAX_SCALE:
                 # Gradients this small lose their lower bits, or have vanished altogether.
                 scale *= SCALE_STEP**2
             else:
-                if run.tuner.progress.warmup_left:
-                    run.tuner.set_scale(scale if peak else scaler.get_scale())
-                else:
-                    scaler.set_scale(scale)
+                self._may_grow = scale > STOCK_SCALE
+                (run.tuner if warming else scaler).set_scale(scale if peak else scaler.get_scale())
                 return True
         return False
 

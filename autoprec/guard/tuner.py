@@ -23,8 +23,7 @@ SCALE_STEP = 16
 # Trials for one search, and for all searches of a run.
 _SEARCH_TRIALS = 11
 _ALL_TRIALS = 20
-# A search aims this far below the tolerance, since later batches differ.
-_MARGIN = 0.5
+_OUTLIER = 1.25
 
 
 @dataclasses.dataclass
@@ -156,10 +155,9 @@ class Tuner:
     def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> None:
         progress = self.progress
         errors = [*progress.errors, fit.error]
-        # One batch can be erratic, so a model that has needed no search is judged by its median.
-        judged = fit.error if progress.trials_used else statistics.median_low(errors)
-        limit = tolerance * (1 + _MARGIN) / 2 if progress.trials_used else tolerance
-        if judged > limit and progress.trials_used < _ALL_TRIALS:
+        # One batch can be erratic, so the median decides, unless the model has shown itself to be sensitive.
+        judged = max(statistics.median_low(errors), fit.error / _OUTLIER if progress.trials_used else 0.0)
+        if min(judged, fit.error) > tolerance and progress.trials_used < _ALL_TRIALS:
             errors = [self._search(prober, batch, reference, fit, tolerance)]
         progress.errors = errors
         self.plan = dataclasses.replace(self.plan, gradient_error=statistics.median(errors))
@@ -183,7 +181,7 @@ class Tuner:
                 bar.update()
                 return error
 
-            plan, error = Search(self.plan, profile, measure, budget).run(fit.error, tolerance * _MARGIN)
+            plan, error = Search(self.plan, profile, measure, budget).run(fit.error, tolerance)
         self.adopt(prober, with_ranges(plan, profile))
         if error > tolerance:
             # Further searches would meet the same limit.

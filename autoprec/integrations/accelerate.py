@@ -79,9 +79,6 @@ class AutoPrecAccelerator(ManagedAccelerator):
         self._guard(prepared)
         return prepared
 
-    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        self.autoprec.open_loop.backward(loss / self.gradient_accumulation_steps, **kwargs)
-
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         # FSDP would keep a trial's gradients where they cannot be discarded.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from autoprec.engine import AutoPrec
 from autoprec.guard.forward import Forward
 from autoprec.guard.open_loop import StandInLoss
 from autoprec.profiling.probe import Batch
+from autoprec.runtime.models import unwrap
+from autoprec.runtime.tensors import map_tensors
 from autoprec.runtime.wrapper import Wrapper
 
 
@@ -70,7 +72,12 @@ class CallGuard(_Guard):
         # A call that fills a cache cannot be repeated.
         if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
             return None
-        call = functools.partial(self._unguarded, lambda: self.call_inner(*args, **kwargs))
+
+        def call() -> Any:
+            # A probe's backward pass must not run into, and free, the graph that made these inputs.
+            own_args, own_kwargs = map_tensors(_cut_off, (args, kwargs))
+            return self._unguarded(lambda: self.call_inner(*own_args, **own_kwargs))
+
         training = torch.is_grad_enabled() and engine.trains(self.module)
         if training:
             loss = StandInLoss(kwargs.get("attention_mask"))
@@ -118,6 +125,17 @@ class GenerateGuard(_Guard):
         finally:
             hook.remove()
         return outputs
+
+
+@contextlib.contextmanager
+def generation_guarded(model: nn.Module, engine: AutoPrec) -> Iterator[None]:
+    model = unwrap(model)
+    with GenerateGuard(model, lambda: engine) if hasattr(type(model), "generate") else contextlib.nullcontext():
+        yield
+
+
+def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_().clone() if tensor.requires_grad else tensor
 
 
 class _Predicted(Exception):

@@ -73,6 +73,13 @@ class ManagedAccelerator(Accelerator):
         self.scaler.track(optimizer)
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        engine = self.engine()
+        if engine is None or engine.window is not None:
+            super().backward(loss, **kwargs)
+        else:
+            engine.open_loop.backward(loss / self.gradient_accumulation_steps, **kwargs)
+
     def unscale_gradients(self, optimizer: Any = None) -> None:
         self.scaler.unscale_()
 

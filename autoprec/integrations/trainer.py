@@ -18,10 +18,11 @@ from autoprec.config import ConfigSource, config_from_environment, load_config
 from autoprec.engine import AutoPrec, Host
 from autoprec.errors import AutoPrecError
 from autoprec.integrations import trainer_setup
-from autoprec.integrations.calls import CallGuard, GenerateGuard
+from autoprec.integrations.calls import generation_guarded
 from autoprec.integrations.managed import ManagedAccelerator, following
 from autoprec.integrations.trainer_checkpoints import CheckpointMixin
 from autoprec.integrations.trainer_logs import LogMixin
+from autoprec.integrations.trainer_steps import GuardedSteps, intercepting_loss, replaced
 from autoprec.integrations.trl import TrlMixin
 from autoprec.profiling.probe import Batch
 from autoprec.runtime.models import unwrap
@@ -35,7 +36,6 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
     def __init__(self, *args: Any, autoprec: ConfigSource = None, **kwargs: Any) -> None:
         self._autoprec_config = config_from_environment() if autoprec is None else load_config(autoprec)
         self._autoprec_engine: AutoPrec | None = None
-        self._autoprec_returned: list[torch.Tensor] = []
         with trainer_setup.master_weights_kept([*args, *kwargs.values()]):
             super().__init__(*args, **kwargs)
         # Mistakes in the settings show now, not when training starts.
@@ -79,55 +79,11 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
             engine.scaler.track(self.optimizer)
         engine.prepare(training=True)
         engine.audit()
-        self._autoprec_returned = []
-        with engine.running(), self._true_logs():
+        steps = GuardedSteps(self, engine)
+        with engine.running(), self._true_logs(), replaced(self, "training_step", steps):
             output = super()._inner_training_loop(*args, **kwargs)
         engine.finish(self._steps_run, self._steps_skipped)
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
-
-    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
-        engine = self.autoprec
-        if not self._steps_run and not self._autoprec_returned:
-            engine.add_model(model)
-            engine.scaler.track(self.optimizer)
-            engine.count_from(self.state.global_step)
-        with self._intercepting(self._training_loss), self._generation_guarded():
-            # A `training_step` of the user's may call the model itself, and then has no loss to replay.
-            self._autoprec_guard = CallGuard(model, self._bind_autoprec) if self._may_bypass_loss() else None
-            try:
-                loss: torch.Tensor = super().training_step(model, *args, **kwargs)
-            finally:
-                self._drop_guard()
-        if engine.window is None:
-            if self.accelerator.sync_gradients:
-                self._count_step(skipped=False)
-            return loss
-        # Trainer has added these to its log by the time that the step is checked, so the last one corrects.
-        returned = self._autoprec_returned
-        if not self.accelerator.sync_gradients:
-            returned.append(loss.nan_to_num(0.0, 0.0, 0.0))
-            return returned[-1]
-        window, self._autoprec_returned = engine.window, []
-        total = engine.settle()
-        self._count_step(skipped=not window.has_batches)
-        if not window.replayed:
-            return loss
-        return total.nan_to_num(0.0, math.inf, -math.inf).to(loss.device) - sum(returned)
-
-    def _training_loss(self, compute: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
-        self._drop_guard()
-        self._autoprec_uses_loss = True
-        return self.autoprec.forward(Batch(compute, inputs=inputs)) if torch.is_grad_enabled() else compute()
-
-    def _may_bypass_loss(self) -> bool:
-        owners = [cls for cls in type(self).__mro__ if "training_step" in vars(cls) and cls is not _Mixin]
-        foreign = any(not cls.__module__.startswith(("transformers.", "trl.")) for cls in owners)
-        return foreign and not getattr(self, "_autoprec_uses_loss", False)
-
-    def _drop_guard(self) -> None:
-        guard, self._autoprec_guard = getattr(self, "_autoprec_guard", None), None
-        if guard is not None:
-            guard.remove()
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         engine, settings = self.autoprec, self.args
@@ -148,11 +104,11 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         engine, stock = self.autoprec, super().prediction_step
 
         def predict(loss_only: bool = prediction_loss_only) -> Any:
-            with self._generation_guarded():
+            with generation_guarded(self.model, engine):
                 return stock(model, copy.copy(inputs), loss_only, *args, **kwargs)
 
         if self._generates_inputs():
-            with self._intercepting(lambda compute, batch: engine.infer(compute, Batch(compute, inputs=batch))):
+            with intercepting_loss(self, lambda batch: engine.infer(batch.run, batch)):
                 return predict()
         if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
             # The loss stands for the batch in a profile. Without one, the guard on `generate` does the work.
@@ -162,51 +118,6 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
     def _generates_inputs(self) -> bool:
         """As GRPO does, in a step that must therefore never be repeated."""
         return type(self)._prepare_inputs is not Trainer._prepare_inputs
-
-    @contextlib.contextmanager
-    def _generation_guarded(self) -> Iterator[None]:
-        model = unwrap(self.model)
-        guard = GenerateGuard(model, self._bind_autoprec) if hasattr(type(model), "generate") else None
-        try:
-            yield
-        finally:
-            if guard is not None:
-                guard.remove()
-
-    @contextlib.contextmanager
-    def _intercepting(self, handle: Callable[[Callable[[], Any], Mapping[str, Any]], Any]) -> Iterator[None]:
-        """Routes `compute_loss` through `handle`. An instance attribute also gets ahead of a subclass's."""
-        compute_loss, patched = self.compute_loss, vars(self).get("compute_loss")
-
-        def intercept(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._computing_loss:
-                return compute_loss(model, inputs, *args, **kwargs)
-            outputs: list[Any] = []
-
-            def compute() -> Any:
-                # A copy, as `compute_loss` may pop the labels.
-                self._computing_loss = True
-                try:
-                    result = compute_loss(model, copy.copy(inputs), *args, **kwargs)
-                finally:
-                    self._computing_loss = False
-                if not (isinstance(result, tuple) and torch.is_grad_enabled()):
-                    return result
-                outputs[:] = result[1:]
-                return result[0]
-
-            loss = handle(compute, inputs if isinstance(inputs, Mapping) else {})
-            # The closure lives until the step is checked, and should not keep these alive.
-            extra, outputs[:] = tuple(outputs), []
-            return (loss, *extra) if extra else loss
-
-        vars(self)["compute_loss"] = intercept
-        try:
-            yield
-        finally:
-            del vars(self)["compute_loss"]
-            if patched is not None:
-                vars(self)["compute_loss"] = patched
 
 
 def with_autoprec(trainer_class: T) -> T:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -19,6 +20,13 @@ _VARIANCE = {Policy.BF16: 64.0, Policy.FP16: 1.0, Policy.RESCALED: 1.0, Policy.F
 _COST = {Policy.RESCALED: 0.25, Policy.FP32: 1.0}
 # What widening a module without products costs, as a share of the model's FLOPs.
 _SMALL = 1e-4
+_WORTH_A_TRIAL = 0.02
+_HEAVY = 0.15
+# The search aims for this share of the tolerance, since later batches differ, and needs at least the second.
+_MARGIN = 0.65
+_LEAST_MARGIN = 0.9
+# Errors within this factor of each other count as alike.
+_NEAR = 1.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,56 +41,71 @@ class Search:
     """`measure` gives a plan's gradient error, and is called at most `budget` times.
 
     Moves are ranked by estimated gain per cost. A bisection finds how many of them are needed, and then
-    whole roles are taken out again, dearest first, since the estimate overrates some (often the head).
+    whole roles are taken out again where they can be, since the estimate overrates some.
     """
 
     def __init__(self, plan: Plan, profile: Profile, measure: Callable[[Plan], float], budget: int) -> None:
         self._plan, self._profile, self._measure = plan, profile, measure
         self._budget = budget
         self._error = math.inf
+        self._known: dict[tuple[_Move, ...], float] = {}
 
-    def run(self, error: float, target: float) -> tuple[Plan, float]:
-        """The widened plan and its error, which is above `target` if that is out of reach."""
-        self._error = error
-        moves, best = self._shortest_prefix(self._ranked_moves(), target)
+    def run(self, error: float, tolerance: float) -> tuple[Plan, float]:
+        """The widened plan and its error, which is above `tolerance` if that is out of reach."""
+        self._error = self._known[()] = error
+        moves, target = self._candidates(tolerance)
+        moves, best = self._shortest_prefix(moves, target)
         if best > target:
             # Settle for the best that was seen, if it is worth having.
-            target = best * 1.25
-            if target > error / 2:
+            if best > max(tolerance, error / 2):
                 return self._plan, error
+            target = best * _NEAR
         costs: dict[tuple[str, Policy], float] = defaultdict(float)
+        gains: dict[tuple[str, Policy], float] = defaultdict(float)
         for move in moves:
             costs[role(move.module), move.policy] += move.cost
-        for group in sorted(costs, key=costs.__getitem__, reverse=True):
+            gains[role(move.module), move.policy] += move.gain
+        for group in sorted(costs, key=lambda group: gains[group] / costs[group]):
             fewer = [move for move in moves if (role(move.module), move.policy) != group]
-            idle = self._with(fewer).policies == self._with(moves).policies
-            if idle:
+            if self._with(fewer).policies == self._with(moves).policies:
                 moves = fewer
-            elif fewer and self._budget and costs[group] > 0.02 and (found := self._try(fewer)) <= target:
+            elif self._budget and costs[group] > _WORTH_A_TRIAL and (found := self._try(fewer)) <= target:
                 moves, best = fewer, found
         return self._with(moves), best
 
+    def _candidates(self, tolerance: float) -> tuple[list[_Move], float]:
+        """The moves to choose from, and the error to aim for.
+
+        One module can be a large part of the work, as a head is. The margin alone is not worth that.
+        """
+        moves, target = self._ranked_moves(), tolerance * _MARGIN
+        light = [move for move in moves if move.cost < _HEAVY]
+        if len(light) == len(moves) or self._budget < 4:
+            return moves, target
+        floor = self._try(light)
+        if floor > tolerance * _LEAST_MARGIN:
+            return moves, target
+        return light, max(target, min(floor * _NEAR, tolerance * (1 + _LEAST_MARGIN) / 2))
+
     def _shortest_prefix(self, moves: list[_Move], target: float) -> tuple[list[_Move], float]:
-        spent = list(itertools.accumulate(move.cost for move in moves))
+        spent = [0.0, *itertools.accumulate(move.cost if move.cost < _HEAVY else _SMALL for move in moves)]
         errors = {0: self._error}
         failing, passing = 0, len(moves) + 1
-        # Half of the budget is for this, and starts small: most models need little.
-        for _ in range(max(self._budget // 2, min(self._budget, 3))):
-            if passing - failing == 1:
-                break
-            low = spent[failing - 1] if failing else 0.0
+        # Two trials are kept for taking roles out, once something has passed.
+        while passing - failing > 1 and self._budget > (2 if passing <= len(moves) else 0):
             if passing > len(moves):
-                aim = max(4 * low, 0.08)
-            elif spent[passing - 1] - low < 0.02:
+                # Start small: most models need little.
+                aim = max(3 * spent[failing], 0.1) if self._budget > 1 else math.inf
+            elif spent[passing] - spent[failing] < _WORTH_A_TRIAL:
                 break
             else:
-                aim = (low + spent[passing - 1]) / 2
-            count = min(max(sum(total <= aim for total in spent), failing + 1), passing - 1)
+                aim = (spent[failing] + spent[passing]) / 2
+            count = min(max(bisect.bisect(spent, aim) - 1, failing + 1), passing - 1)
             errors[count] = self._try(moves[:count])
             failing, passing = (failing, count) if errors[count] <= target else (count, passing)
         if passing > len(moves):
             lowest = min(errors.values())
-            passing = min(count for count, error in errors.items() if error <= lowest * 1.25)
+            passing = min(count for count, error in errors.items() if error <= lowest * _NEAR)
         return moves[:passing], errors[passing]
 
     def _ranked_moves(self) -> list[_Move]:
@@ -110,8 +133,10 @@ class Search:
         return sorted(moves, key=lambda move: move.gain / move.cost, reverse=True)
 
     def _try(self, moves: Sequence[_Move]) -> float:
-        self._budget -= 1
-        return self._measure(self._with(moves))
+        if tuple(moves) not in self._known:
+            self._budget -= 1
+            self._known[tuple(moves)] = self._measure(self._with(moves))
+        return self._known[tuple(moves)]
 
     def _with(self, moves: Sequence[_Move]) -> Plan:
         reason = f"sensitive to rounding; the gradient error was {percent(min(self._error, 1e6))}"

@@ -52,6 +52,9 @@ def run_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             args = cast(args, torch.float32) if args[0].dtype is torch.float32 else args
         return func(*args, **kwargs)
     if kwargs.get("dtype") in HALVES:
+        # Autograd insists that a 16-bit input gets a 16-bit gradient.
+        if torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled():
+            return func(*args, **kwargs)
         kwargs = {**kwargs, "dtype": torch.float32}
     if func in _LOOKUPS or func is aten._to_copy.default:
         return cast(func(*args, **kwargs), torch.float32)

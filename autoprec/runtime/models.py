@@ -39,7 +39,7 @@ def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     return {
         ".".join(part for part in name.split(".") if part not in _WRAPPERS): module
         for name, module in model.named_modules(prefix=prefix)
-        if not regions.is_collection(module)
+        if module is model or not regions.is_collection(module)
     }
 
 

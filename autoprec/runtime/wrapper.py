@@ -41,6 +41,12 @@ class Wrapper:
             vars(self.module)[self.slot] = self.inner
         return True
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
     @property
     def __wrapped__(self) -> Any:
         return self.inner or getattr(type(self.module), self.method).__get__(self.module)

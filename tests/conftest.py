@@ -1,0 +1,57 @@
+import functools
+import logging
+import os
+
+# bitsandbytes asks the Hub for a kernel on import, and TRL sends telemetry.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["DISABLE_TELEMETRY"] = "1"
+os.environ["DISABLE_KERNEL_MAPPING"] = "1"
+os.environ.pop("AUTOPREC_CONFIG", None)
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from huggingface_hub import constants, hf_hub_download
+
+_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+try:
+    import bitsandbytes  # noqa: F401
+finally:
+    constants.HF_HUB_OFFLINE = _offline
+
+
+@functools.cache
+def hub_answers():
+    try:
+        hf_hub_download("google/flan-t5-small", "config.json")
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("pretrained") and not os.environ.get("CI") and not hub_answers():
+        pytest.skip("offline, and the model is not in the cache")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a case on the CPU, and again on a GPU where there is one."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+@pytest.fixture
+def said(caplog):
+    """What autoprec has told the user so far."""
+    caplog.set_level(logging.INFO, logger="autoprec")
+    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "autoprec")

@@ -1,0 +1,137 @@
+"""Running one case in fp32, on the stock fp16 stack, and under autoprec."""
+
+import copy
+import json
+import math
+import statistics
+from pathlib import Path
+
+import torch
+import transformers as tf
+from accelerate.state import AcceleratorState
+
+from autoprec import AutoPrec, AutoPrecTrainer
+from autoprec.runtime.rehearsal import rehearsal
+from benchmarks.instruments import gradient_error, gradients
+
+
+def loss_of(model, batch):
+    device = next(model.parameters()).device
+    return model(**{key: value.to(device) for key, value in batch.items()})["loss"]
+
+
+def fp32_gradients(model, batches):
+    exact = copy.deepcopy(model).float()
+    for batch in batches:
+        loss_of(exact, batch).backward()
+    return gradients(exact)
+
+
+def stock_gradients(model, batch, scale=256.0, dtype=torch.float16):
+    device = next(model.parameters()).device.type
+    with rehearsal(device, dtype):
+        with torch.autocast(device, dtype):
+            loss = loss_of(model, batch)
+        (loss * scale).backward()
+    found = gradients(model, scale)
+    model.zero_grad()
+    return found
+
+
+def stock_error(model, batch, **settings):
+    try:
+        return gradient_error(stock_gradients(model, batch, **settings), fp32_gradients(model, [batch]))
+    except RuntimeError as error:
+        if "without overflow" not in str(error):
+            raise
+        return math.inf
+
+
+def engine_for(model, lr=0.0, **config):
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr)
+    return AutoPrec(model, optimizer, {"dtype": "fp16", **config})
+
+
+def autoprec_errors(model, batches, exact=None, **config):
+    """The gradient error of each step, none of which may be lost, and the engine."""
+    exact = exact or [fp32_gradients(model, [batch]) for batch in batches]
+    engine, errors = engine_for(model, **config), []
+    for batch, expected in zip(batches, exact, strict=True):
+        engine.backward(lambda batch=batch: loss_of(model, batch))
+        errors.append(gradient_error(gradients(model), expected))
+        assert engine.step()
+    return errors, engine
+
+
+def assert_like_fp32(errors, tolerance=0.05):
+    assert max(errors) <= tolerance, errors
+    assert statistics.median(errors) > 0, "the run was not in 16 bits at all"
+
+
+class StockFp16:
+    """Gives a stock Trainer on a CPU the path that it takes on CUDA."""
+
+    initial_scale = 65536.0
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        self.accelerator.native_amp = True
+        self.accelerator.scaler = torch.amp.GradScaler(self.args.device.type, init_scale=self.initial_scale)
+
+    def train(self, *args, **kwargs):
+        with rehearsal(self.args.device.type, torch.float16):
+            return super().train(*args, **kwargs)
+
+
+class StockTrainer(StockFp16, tf.Trainer):
+    pass
+
+
+def arguments(folder, kind=tf.TrainingArguments, device="cpu", **changes):
+    AcceleratorState._reset_state(True)
+    settings = {
+        "fp16": True,
+        "use_cpu": device == "cpu",
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 4,
+        "num_train_epochs": 1,
+        "learning_rate": 1e-3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "train_sampling_strategy": "sequential",
+        "report_to": [],
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    return kind(output_dir=str(folder), **{**settings, **changes})
+
+
+def trainer_for(model, data, folder, kind=AutoPrecTrainer, extra=None, **changes):
+    return kind(model=model, args=arguments(folder, **changes), train_dataset=data, eval_dataset=data, **(extra or {}))
+
+
+def trained(*args, resume=None, **kwargs):
+    trainer = trainer_for(*args, **kwargs)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def in_fp32(model, data, folder, **changes):
+    return trained(model.float(), data, folder, tf.Trainer, **{**changes, "fp16": False})
+
+
+def logged(trainer, key="loss"):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def weights(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def events(folder, kind):
+    lines = (Path(folder) / "autoprec_events.jsonl").read_text().splitlines()
+    return [event for event in map(json.loads, lines) if event["kind"] == kind]
