@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -113,7 +114,7 @@ def _header_guesses(source: str) -> list[Layout]:
     try:
         with open_text(path, detect_encoding(path)) as file:
             line = file.read(4096).strip().partition("\n")[0]
-    except (OSError, EOFError, UnicodeError):
+    except (OSError, EOFError, UnicodeError, zlib.error):
         # The reader meets the same error, and explains it.
         return []
     return [{"input": name} for cell in re.split(r"[,;\t|]", line) if (name := cell.strip('" \r'))]

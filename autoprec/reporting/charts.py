@@ -118,7 +118,7 @@ def loss_chart(values: Sequence[tuple[int, float]], events: Sequence[Event], ste
     low, high = min(value for _, value in values), max(value for _, value in values)
     margin = (high - low) * 0.08 or abs(high) * 0.1 or 1.0
     frame = _Frame(180, steps[0], steps[-1], low - margin, high + margin)
-    parts = [part for tick in _ticks(frame.low, frame.high, 4) for part in frame.y_tick(tick, f"{tick:.4g}")]
+    parts = [part for tick in _ticks(frame.low, frame.high, 6) for part in frame.y_tick(tick, f"{tick:.4g}")]
     return frame.svg("Loss by step", [*parts, *_timeline(frame, events), *_curve(frame, values)])
 
 
@@ -179,5 +179,5 @@ def _block(name: str) -> str:
     """A name up to its layer number, short enough for an axis."""
     parts = name.split(".")
     before = list(itertools.takewhile(lambda part: not part.isdigit(), parts))
-    block = ".".join(parts[: len(before) + 1])
-    return block if len(block) <= 24 else f"…{block[-23:]}"
+    tails = (".".join(parts[start : len(before) + 1]) for start in range(len(before) + 1))
+    return next((tail for tail in tails if len(tail) <= 24), "")

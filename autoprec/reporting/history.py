@@ -115,9 +115,8 @@ class _Log:
     def _add(self, record: dict[str, Any]) -> None:
         step = record["step"]
         if record["kind"] != "step":
-            self._pending.append(
-                Event(step, record["kind"][:40], str(record.get("message", ""))[:_MAX_MESSAGE])
-            )
+            message = str(record.get("message", "")).removeprefix(f"step {step}: ")
+            self._pending.append(Event(step, record["kind"][:40], message[:_MAX_MESSAGE]))
             return
         if self.points and step <= self.points[-1].step:
             self._rewind(step)

@@ -7,7 +7,7 @@ from importlib import resources
 
 from autoprec.planning.names import fold, role
 from autoprec.planning.plan import Entry, Layer, Plan, number, percent
-from autoprec.planning.policy import Policy
+from autoprec.planning.policy import FP16_MAX, Policy
 from autoprec.reporting.charts import Bar, loss_chart, range_chart, scale_chart
 from autoprec.reporting.findings import Diagnosis, Finding
 from autoprec.reporting.history import History
@@ -85,15 +85,18 @@ def _ranges(plan: Plan) -> Iterator[Markup]:
     meaning = "Modules in running order. A bar spans the 10th percentile to the peak magnitude, in fp32."
     yield tag("p", *keys, meaning, class_="soft")
     scale = plan.loss_scale or 1.0
+    beyond = sum(layer.activation_peak > FP16_MAX for layer in plan.layers)
     charts = {
-        "Activations": [(x.module, x.activation_low, x.activation_peak) for x in plan.layers],
+        f"Activations: {beyond:,} of {len(plan.layers):,} modules pass fp16's end": [
+            (x.module, x.activation_low, x.activation_peak) for x in plan.layers
+        ],
         "Gradients" + f" × loss scale {number(scale)}" * (scale != 1): [
             (x.module, x.gradient_low * scale, x.gradient_peak * scale) for x in plan.layers
         ],
     }
     for title, rows in charts.items():
         if bars := [Bar(module_name(name), low, peak, widened.get(name)) for name, low, peak in rows if peak]:
-            yield from (tag("h3", title), range_chart(f"{title} by layer", bars))
+            yield from (tag("h3", title), range_chart(title, bars))
     yield details("The figures, by kind of module, largest activation first", _range_table(plan.layers))
 
 

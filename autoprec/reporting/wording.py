@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from autoprec.planning.names import fold
 from autoprec.planning.plan import Plan, number
-from autoprec.planning.policy import FP16_MAX
 from autoprec.reporting.history import History
 
 _TALLIES = {"skip": "skipped", "fp32_step": "redone in fp32", "plan_change": "widened the plan"}
@@ -59,8 +58,4 @@ def range_facts(plan: Plan) -> dict[str, str]:
     if not plan.layers:
         return {}
     top = max(plan.layers, key=lambda layer: layer.activation_peak)
-    beyond = sum(layer.activation_peak > FP16_MAX for layer in plan.layers)
-    return {
-        "largest activation": f"{number(top.activation_peak)} in {module_name(top.module)}",
-        "beyond fp16's range": f"{beyond:,} of {len(plan.layers):,} measured modules",
-    }
+    return {"largest activation": f"{number(top.activation_peak)} in {module_name(top.module)}"}
