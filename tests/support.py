@@ -3,7 +3,11 @@
 import copy
 import json
 import math
+import os
+import socket
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -135,3 +139,19 @@ def same_weights(first, second):
 def events(folder, kind):
     lines = (Path(folder) / "autoprec_events.jsonl").read_text().splitlines()
     return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+
+def python(*args, ranks=0, cwd=None, **environment):
+    """Runs Python in a new process, or under torchrun on loopback, with the tests importable."""
+    tests = Path(__file__).parent
+    environment = {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}", "OMP_NUM_THREADS": "1", **environment}
+    launcher = []
+    if ranks:
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+        launcher.append(f"--master-port={port}")
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    command = [sys.executable, *launcher, *map(str, args)]
+    return subprocess.run(command, env={**os.environ, **environment}, cwd=cwd, capture_output=True, text=True, timeout=400)

@@ -13,7 +13,7 @@ import cases
 import pytest
 import torch
 import transformers as tf
-from support import StockTrainer, engine_for, logged, loss_of, same_weights, trained, weights
+from support import StockTrainer, engine_for, logged, loss_of, python, same_weights, trained, weights
 
 from autoprec import AutoPrecError
 
@@ -88,11 +88,8 @@ def test_a_half_written_checkpoint_is_refused_by_name(tmp_path):
 
 
 def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(tmp_path):
-    tests = Path(__file__).parent
-    paths = os.pathsep.join(map(str, (tests, tests.parent)))
-    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONPATH": paths}
-    killed = subprocess.run([sys.executable, __file__, tmp_path], env={**os.environ, **threads}, capture_output=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
+    killed = python(__file__, tmp_path, OMP_NUM_THREADS=str(torch.get_num_threads()))
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert (tmp_path / "checkpoint-6").exists()
     resumed = trained(MODELS["full"](), DATA, tmp_path, resume=True, **SAVING)
     assert same_weights(weights(resumed.model), weights(trained(MODELS["full"](), DATA, tmp_path / "whole").model))

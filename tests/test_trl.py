@@ -45,7 +45,7 @@ def run(name, stack, model, data, folder, extra=None, **settings):
 def test_r3_dpo_with_lora_follows_fp32(multimodal, dtype, tmp_path, device):
     def dpo(stack):
         model, extra = cases.gemma3(multimodal).to(dtype), {"peft_config": LoraConfig(**LORA)}
-        settings = {"gradient_accumulation_steps": 2, "learning_rate": 0.02, "beta": 1.0, "device": device}
+        settings = {"gradient_accumulation_steps": 2, "learning_rate": 0.003, "beta": 1.0, "device": device}
         return run("DPO", stack, model, PAIRS, tmp_path, extra, **settings)
 
     stock, exact, found = dpo("stock"), dpo("fp32"), dpo("autoprec")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from autoprec.config import AutoPrecConfig, ConfigSource, config_from_environmen
 from autoprec.engine import AutoPrec, Host
 from autoprec.errors import AutoPrecError
 from autoprec.integrations.calls import CallGuard, GenerateGuard
-from autoprec.integrations.managed import ManagedAccelerator, following, refuse, shard_on_cpu
+from autoprec.integrations.managed import ManagedAccelerator, following, is_set, refuse, shard_on_cpu
 from autoprec.runtime.models import unwrap
 
 
@@ -34,7 +33,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     def __init__(self, *args: Any, autoprec_plugin: AutoPrecPlugin | None = None, **kwargs: Any) -> None:
         if not isinstance(autoprec_plugin, AutoPrecPlugin | None):
             raise AutoPrecError("autoprec_plugin takes an AutoPrecPlugin: AutoPrecPlugin(config).")
-        if kwargs.get("deepspeed_plugin") or kwargs.get("deepspeed_plugins") or _is_set("ACCELERATE_USE_DEEPSPEED"):
+        if kwargs.get("deepspeed_plugin") or kwargs.get("deepspeed_plugins") or is_set("ACCELERATE_USE_DEEPSPEED"):
             raise refuse("DeepSpeed")
         if getattr(kwargs.get("fsdp_plugin"), "fsdp_version", 2) != 2:
             raise refuse("FSDP1")
@@ -132,7 +131,3 @@ class AutoPrecAccelerator(ManagedAccelerator):
         if engine is not None:
             engine.add_model(model)
             engine.prepare(training=False)
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

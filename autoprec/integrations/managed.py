@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType
 from torch import nn
@@ -62,12 +63,14 @@ class ManagedAccelerator(Accelerator):
         return prepared
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        for model in args:
-            if isinstance(model, nn.Module):
+        optimizers = [*(one for one in args if isinstance(one, torch.optim.Optimizer)), *self.scaler.optimizers]
+        with contextlib.ExitStack() as stack:
+            for model in (one for one in args if isinstance(one, nn.Module)):
                 # DDP and FSDP fix the parameters' dtypes as they wrap.
-                optimizers = [one for one in args if isinstance(one, torch.optim.Optimizer)]
-                master.upcast(model.parameters(), [*optimizers, *self.scaler.optimizers])
-        return super().prepare(*args, **kwargs)
+                master.upcast(model.parameters(), optimizers)
+                if self.is_fsdp2:
+                    stack.enter_context(_ties_kept(model))
+            return super().prepare(*args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self.scaler.track(optimizer)
@@ -107,8 +110,36 @@ class ManagedAccelerator(Accelerator):
             plugin.mixed_precision_policy = None
 
 
-def shard_on_cpu(accelerator: Accelerator, plugin: Any) -> None:
-    """accelerate drops an FSDP plugin on a CPU, where FSDP2 itself runs. Put it back, for rehearsals."""
-    if plugin is not None and accelerator.distributed_type == DistributedType.MULTI_CPU:
-        PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP
-        accelerator.state.fsdp_plugin = plugin
+@contextlib.contextmanager
+def _ties_kept(model: nn.Module) -> Iterator[None]:
+    """accelerate shards the input embedding apart, which unties the copies in an encoder and a decoder.
+
+    Where it finds no embeddings, they all fall to the root's group and stay one parameter.
+    """
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    ends = [getattr(model, name, lambda: None)() for name in getters]
+    table = getattr(ends[0], "weight", None)
+    holders = [module for module in model.modules() if table is not None and module._parameters.get("weight") is table]
+    hidden = getters if any(module not in ends for module in holders) else ()
+    vars(model).update({name: lambda: None for name in hidden})
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del vars(model)[name]
+
+
+def shard_on_cpu(accelerator: Accelerator, plugin: Any) -> bool:
+    """accelerate drops an FSDP plugin on a CPU, where FSDP2 itself runs. Put it back, and say if it did."""
+    if plugin is None and is_set("ACCELERATE_USE_FSDP"):
+        plugin = FullyShardedDataParallelPlugin()
+    on_cpus = accelerator.device.type == "cpu" and accelerator.num_processes > 1
+    if plugin is None or not on_cpus or getattr(accelerator.state, "fsdp_plugin", None) is not None:
+        return False
+    PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = plugin
+    return True
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from torch import nn
 from transformers import Seq2SeqTrainer, Trainer
 
@@ -19,7 +20,7 @@ from autoprec.engine import AutoPrec, Host
 from autoprec.errors import AutoPrecError
 from autoprec.integrations import trainer_setup
 from autoprec.integrations.calls import generation_guarded
-from autoprec.integrations.managed import ManagedAccelerator, following
+from autoprec.integrations.managed import ManagedAccelerator, following, shard_on_cpu
 from autoprec.integrations.trainer_checkpoints import CheckpointMixin
 from autoprec.integrations.trainer_logs import LogMixin
 from autoprec.integrations.trainer_steps import GuardedSteps, intercepting_loss, replaced
@@ -64,6 +65,9 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
     def create_accelerator_and_postprocess(self) -> None:
         trainer_setup.check_arguments(self.args)
         super().create_accelerator_and_postprocess()
+        fsdp = self.args.fsdp_plugin_args
+        if shard_on_cpu(self.accelerator, fsdp and FullyShardedDataParallelPlugin(**fsdp)):
+            self.is_fsdp_enabled = True
         self.accelerator.__class__ = ManagedAccelerator
         self.accelerator.take_over()
 

@@ -17,6 +17,8 @@ from autoprec.integrations.managed import refuse
 def check_arguments(args: Any) -> None:
     if args.deepspeed or args.deepspeed_plugin is not None:
         raise refuse("DeepSpeed")
+    if (args.fsdp_plugin_args or {}).get("fsdp_version", 2) != 2:
+        raise refuse("FSDP1")
     optimizer = str(getattr(args.optim, "value", args.optim))
     if "lomo" in optimizer or "layerwise" in optimizer:
         raise AutoPrecError(

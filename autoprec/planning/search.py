@@ -22,8 +22,10 @@ _COST = {Policy.RESCALED: 0.25, Policy.FP32: 1.0}
 _SMALL = 1e-4
 _WORTH_A_TRIAL = 0.02
 _HEAVY = 0.15
-# The search aims for this share of the tolerance, since later batches differ, and needs at least the second.
-_MARGIN = 0.65
+# Shares of the tolerance. The search aims for the first, since later batches differ. It gives way to the
+# second for a large saving, and to the third to spare a heavy module.
+_MARGIN = 0.6
+_THIN_MARGIN = 0.75
 _LEAST_MARGIN = 0.9
 # Errors within this factor of each other count as alike.
 _NEAR = 1.1
@@ -35,6 +37,8 @@ class _Move:
     policy: Policy
     cost: float
     gain: float
+    # The share of the FLOPs that it takes out of the fast format.
+    share: float
 
 
 class Search:
@@ -54,7 +58,7 @@ class Search:
         """The widened plan and its error, which is above `tolerance` if that is out of reach."""
         self._error = self._known[()] = error
         moves, target = self._candidates(tolerance)
-        moves, best = self._shortest_prefix(moves, target)
+        moves, best = self._shortest_prefix(moves, target, tolerance * _THIN_MARGIN)
         if best > target:
             # Settle for the best that was seen, if it is worth having.
             if best > max(tolerance, error / 2):
@@ -87,7 +91,8 @@ class Search:
             return moves, target
         return light, max(target, min(floor * _NEAR, tolerance * (1 + _LEAST_MARGIN) / 2))
 
-    def _shortest_prefix(self, moves: list[_Move], target: float) -> tuple[list[_Move], float]:
+    def _shortest_prefix(self, moves: list[_Move], target: float, limit: float) -> tuple[list[_Move], float]:
+        """Up to `limit` is accepted where that keeps a large share of the work in the fast format."""
         spent = [0.0, *itertools.accumulate(move.cost if move.cost < _HEAVY else _SMALL for move in moves)]
         errors = {0: self._error}
         failing, passing = 0, len(moves) + 1
@@ -102,7 +107,9 @@ class Search:
                 aim = (spent[failing] + spent[passing]) / 2
             count = min(max(bisect.bisect(spent, aim) - 1, failing + 1), passing - 1)
             errors[count] = self._try(moves[:count])
-            failing, passing = (failing, count) if errors[count] <= target else (count, passing)
+            kept = sum(move.share for move in moves[count:passing]) if passing <= len(moves) else 0.0
+            passes = errors[count] <= target or (errors[count] <= limit and kept >= _HEAVY)
+            failing, passing = (failing, count) if passes else (count, passing)
         if passing > len(moves):
             lowest = min(errors.values())
             passing = min(count for count, error in errors.items() if error <= lowest * _NEAR)
@@ -128,7 +135,8 @@ class Search:
             for new in (Policy.RESCALED, Policy.FP32) if module.linear else (Policy.FP32,):
                 if _VARIANCE[new] < _VARIANCE[old] and width(new, plan.dtype) > width(old, plan.dtype):
                     cost = (_COST[new] - _COST.get(old, 0.0)) * module.flops / total + _SMALL
-                    moves.append(_Move(name, new, cost, score**2 * (_VARIANCE[old] - _VARIANCE[new])))
+                    gain = score**2 * (_VARIANCE[old] - _VARIANCE[new])
+                    moves.append(_Move(name, new, cost, gain, module.flops / total * (old is plan.dtype)))
                     old = new
         return sorted(moves, key=lambda move: move.gain / move.cost, reverse=True)
 

@@ -101,19 +101,18 @@ class Models:
         for root in self.roots:
             getattr(root, "set_requires_gradient_sync", bool)(True)
 
-    def apply(self, policies: Mapping[str, Policy], **changes: Any) -> None:
-        """Put `policies` in force, under the run's setting with `changes`."""
+    def apply(self, policies: Mapping[str, Policy], briefly: bool = False) -> None:
         self.policies = policies
         by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
         for model in self.everyone:
-            regions.install(model, by_module, dataclasses.replace(self.setting, **changes))
+            regions.install(model, by_module, self.setting, briefly)
 
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
         before, setting = self.policies, self.setting
         try:
             self.setting = dataclasses.replace(setting, **changes)
-            self.apply(policies)
+            self.apply(policies, briefly=True)
             yield
         finally:
             self.setting = setting

@@ -95,17 +95,20 @@ def autocast(setting: Setting, policy: Policy) -> torch.autocast:
     return torch.autocast(setting.device_type, DTYPES[policy], cache_enabled=policy is setting.fast)
 
 
-def install(model: nn.Module, policies: Mapping[nn.Module, Policy], setting: Setting) -> None:
-    """Make the regions of `model` those that `policies` call for."""
+def install(model: nn.Module, policies: Mapping[nn.Module, Policy], setting: Setting, briefly: bool) -> None:
+    """Make the regions of `model` those that `policies` call for.
+
+    `briefly` leaves needless regions in place, idle: torch.compile drops its graphs when one is replaced.
+    """
     specs = _Resolver(policies, setting).resolve(model)
     for module in model.modules():
         keep_trainable_layout(module)
-        _set(module, specs.get(module))
+        _set(module, specs.get(module), briefly)
 
 
 def remove(model: nn.Module) -> None:
     for module in model.modules():
-        _set(module, None)
+        _set(module, None, briefly=False)
 
 
 def is_collection(module: nn.Module) -> bool:
@@ -113,10 +116,11 @@ def is_collection(module: nn.Module) -> bool:
     return isinstance(module, _COLLECTIONS) and type(module).forward is nn.Module.forward
 
 
-def _set(module: nn.Module, spec: Spec | None) -> None:
+def _set(module: nn.Module, spec: Spec | None, briefly: bool) -> None:
     region = vars(module).get(_REGION)
     if region is not None:
-        if region.spec == spec:
+        if region.is_outermost and (spec is not None or briefly):
+            region.spec = spec
             return
         # A region that another library has since wrapped stays, and passes calls through.
         region.spec = None

@@ -31,15 +31,18 @@ class Wrapper:
             return self.inner(*args, **kwargs)
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
-    def remove(self) -> bool:
-        """Take this wrapper off. False if something else has wrapped it since, so that it must stay."""
-        if vars(self.module).get(self.slot) is not self:
-            return False
+    @property
+    def is_outermost(self) -> bool:
+        return vars(self.module).get(self.slot) is self
+
+    def remove(self) -> None:
+        """Take this wrapper off, unless something else has wrapped it since."""
+        if not self.is_outermost:
+            return
         if self.inner is None:
             del vars(self.module)[self.slot]
         else:
             vars(self.module)[self.slot] = self.inner
-        return True
 
     def __enter__(self) -> None:
         pass

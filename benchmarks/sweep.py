@@ -1,0 +1,149 @@
+"""Every architecture, healthy and with a planted outlier, in stock fp16 and under autoprec."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import dataclasses
+import json
+import logging
+import math
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+import transformers as tf
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+
+from autoprec import AutoPrec
+from autoprec.runtime.rehearsal import rehearsal
+from benchmarks.architectures import PRETRAINED, TINY, Batch, build, plant
+from benchmarks.instruments import gradient_error, gradients
+
+TOLERANCE = 0.05
+# Three of them are warm-up, and the others are batches that the plan has not seen.
+STEPS = 5
+VARIANTS = ("healthy", "planted", "planted, fp16 + LoRA")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    architecture: str
+    attention: str
+    variant: str
+    stock_error: float
+    error: float
+    lost_steps: int
+    entries: int
+    share_16bit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= TOLERANCE and not self.lost_steps
+
+
+def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result | None:
+    """None if the architecture does not offer this attention. The error is that of the worst step."""
+    model = build(name, attention)
+    if model is None:
+        return None
+    generator, make = torch.Generator().manual_seed(0), {**TINY, **PRETRAINED}[name].batch
+    batches = [{key: value.to(device) for key, value in make(generator).items()} for _ in range(STEPS)]
+    model.to(device)
+    if variant != "healthy":
+        plant(model, batches[0])
+    if "LoRA" in variant:
+        model = _fp16_with_lora(model)
+    exact_model = copy.deepcopy(model).float()
+    stock = _stock_error(copy.deepcopy(model), batches[0], _exact(exact_model, batches[0]))
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.0)
+    engine, errors, lost = AutoPrec(model, optimizer, {"dtype": "fp16", "tolerance": TOLERANCE}), [], 0
+    for batch in batches:
+        engine.backward(lambda batch=batch: model(**batch).loss)
+        errors.append(gradient_error(gradients(model), _exact(exact_model, batch)))
+        lost += not engine.step()
+    plan = engine.plan
+    return Result(name, attention, variant, stock, max(errors), lost, len(plan.entries), plan.share_16bit or 0.0)
+
+
+def _fp16_with_lora(model: nn.Module) -> nn.Module:
+    # A weight that fp16 cannot hold is another failure, which autoprec refuses by name.
+    for weight in model.parameters():
+        weight.data.clamp_(-6e4, 6e4)
+    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d) or hasattr(m, "nf")]
+    # PEFT refuses layers whose weights a parent reads directly, and cannot wrap grouped convolutions.
+    skipped = ("lm_head", "proj_out", "decoder", "out_proj", "dt_proj", "dwconv", "projection")
+    targets = [name for name in layers if not name.endswith(skipped)]
+    model = inject_adapter_in_model(LoraConfig(r=4, target_modules=targets), model.half())
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float().normal_(std=0.02) if "lora_B" in name else weight.data.float()
+    return model.eval()
+
+
+def _exact(model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+    model.zero_grad()
+    model(**batch).loss.backward()
+    return gradients(model)
+
+
+def _stock_error(model: nn.Module, batch: Batch, exact: dict[str, torch.Tensor]) -> float:
+    """The lower of the errors at two loss scales, so that a poor scale is not held against stock."""
+    device, errors = next(model.parameters()).device.type, []
+    for scale in (1.0, 1024.0):
+        model.zero_grad()
+        try:
+            with rehearsal(device, torch.float16):
+                with torch.autocast(device, torch.float16):
+                    loss = model(**batch).loss
+                (loss * scale).backward()
+        except RuntimeError:
+            return math.inf
+        errors.append(gradient_error(gradients(model, scale), exact))
+    return min(errors)
+
+
+def table(results: list[Result]) -> str:
+    def cell(found: list[Result]) -> str:
+        if not found:
+            return "not run"
+        stock, error = (max(getattr(r, key) for r in found) for key in ("stock_error", "error"))
+        shown = "fails" if stock == math.inf else f"{stock:.1%}"
+        return f"{shown} → {error:.1%}" + ("" if all(r.passed for r in found) else " **miss**")
+
+    lines = [f"| Architecture | Family | Attention | {' | '.join(VARIANTS)} | 16-bit share |", "|---" * 7 + "|"]
+    for name, architecture in {**TINY, **PRETRAINED}.items():
+        if own := [result for result in results if result.architecture == name]:
+            attentions = ", ".join(dict.fromkeys(result.attention for result in own))
+            cells = " | ".join(cell([r for r in own if r.variant == variant]) for variant in VARIANTS)
+            share = statistics.median(result.share_16bit for result in own)
+            lines.append(f"| {name} | {architecture.family} | {attentions} | {cells} | {share:.0%} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/sweep", description=__doc__)
+    parser.add_argument("names", nargs="*", help="architectures to run (default: all tiny ones)")
+    parser.add_argument("--pretrained", action="store_true", help="add four models from the Hub")
+    parser.add_argument("--json", type=Path, help="write the results here")
+    options = parser.parse_args()
+    logging.getLogger("autoprec").setLevel(logging.ERROR)
+    tf.logging.set_verbosity_error()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    results = []
+    for name in [*(options.names or TINY), *(PRETRAINED if options.pretrained else ())]:
+        for attention in ("eager", "sdpa"):
+            for variant in VARIANTS[:2] if name in PRETRAINED else VARIANTS:
+                if result := run(name, attention, variant, device):
+                    results.append(result)
+                    print(result, file=sys.stderr, flush=True)
+    print(table(results))
+    if options.json:
+        options.json.write_text(json.dumps([dataclasses.asdict(result) for result in results], indent=1))
+    sys.exit(0 if all(result.passed for result in results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Runs under torchrun for test_distributed.py. Each scenario asserts on both ranks."""
+
+import logging
+import math
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import cases
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as tf
+from accelerate import FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, GradientState
+from loops import errors, exact_steps, loop, outside_loss, own_loss, whole
+from support import arguments, assert_like_fp32, engine_for, events, logged, same_weights
+from torch.distributed.fsdp import fully_shard
+
+from autoprec import AutoPrecAccelerator, AutoPrecTrainer
+from benchmarks.instruments import gradient_error, gradients
+
+CALM = [cases.batch(seed) for seed in range(20)]
+# Ranks take turns, so rank 1 alone meets the rare token, after warm-up.
+WITH_RARE = [*CALM[:13], cases.batch(99, rare=True), *CALM[14:]]
+UNLABELLED = {**CALM[0], "labels": torch.full((4, 12), -100)}
+
+
+def mine(batches):
+    return batches[dist.get_rank() :: 2]
+
+
+def assert_agree(value):
+    values = [None, None]
+    dist.all_gather_object(values, value)
+    assert values[0] == values[1]
+
+
+def prepared(model, sharded, lr=0.0, **settings):
+    AcceleratorState._reset_state(True)
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="SHARDED_STATE_DICT"
+    )
+    accelerator = AutoPrecAccelerator(
+        mixed_precision="fp16", cpu=True, fsdp_plugin=plugin if sharded else None, **settings
+    )
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    assert hasattr(model, "reshard") == sharded
+    return accelerator, model, optimizer
+
+
+def loop_with_an_overflow_on_one_rank(folder, sharded):
+    for case, loss in ((cases.rare_overflow, outside_loss), (lambda: cases.lora(cases.gemma3().half()), own_loss)):
+        accelerator, model, optimizer = prepared(case(), sharded, gradient_accumulation_steps=2)
+        steps = loop(accelerator, model, optimizer, mine(WITH_RARE), loss)
+        assert_like_fp32(errors(steps, exact_steps(case(), WITH_RARE, 4, loss)))
+        assert accelerator.autoprec.plan.entries
+        assert_agree(accelerator.autoprec.state_dict())
+
+
+def loop_with_a_bad_batch_on_one_rank(folder, sharded):
+    batches = [*CALM[:3], UNLABELLED, *CALM[4:9], UNLABELLED, *CALM[10:12]]
+    accelerator, model, optimizer = prepared(cases.causal(), sharded)
+    found = errors(loop(accelerator, model, optimizer, mine(batches)), exact_steps(cases.causal(), CALM[:12], 2))
+    assert [error == math.inf for error in found] == [False, True, False, False, True, False]
+    assert_like_fp32([error for error in found if error < math.inf])
+    assert_agree(accelerator.autoprec.state_dict())
+
+
+def loop_resumes(folder, sharded):
+    ends = []
+    for resume in (False, True):
+        accelerator, model, optimizer = prepared(cases.mt5(), sharded, lr=1e-3)
+        if resume:
+            accelerator.load_state(folder)
+        else:
+            loop(accelerator, model, optimizer, mine(CALM[:8]))
+            accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
+        loop(accelerator, model, optimizer, mine(CALM[8:12]))
+        ends.append({name: whole(weight) for name, weight in model.named_parameters()})
+    assert same_weights(*ends)
+
+
+def trainer_recovers_and_resumes(folder, sharded):
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}} if sharded else {}
+    settings = {"gradient_accumulation_steps": 2, "learning_rate": 1e-5, "save_strategy": "steps", "save_steps": 2}
+
+    def train(kind, data, name, resume=None, **changes):
+        args = arguments(folder / name, **{**settings, **changes})
+        trainer = kind(model=cases.rare_overflow(), args=args, train_dataset=cases.rows(data))
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer, {name: whole(weight) for name, weight in trainer.model.named_parameters()}
+
+    exact, _ = train(tf.Trainer, WITH_RARE, "fp32", fp16=False)
+    trainer, ends = train(AutoPrecTrainer, WITH_RARE, "run", **fsdp)
+    assert hasattr(trainer.model, "reshard") == sharded
+    assert logged(trainer) == pytest.approx(logged(exact), rel=1e-3)
+    assert logged(trainer, "grad_norm") == pytest.approx(logged(exact, "grad_norm"), rel=0.02)
+    assert_agree(trainer.autoprec.state_dict())
+    dist.barrier()
+    assert [event["step"] for event in events(folder / "run", "plan_change")] == [4]
+    assert math.isfinite(trainer.evaluate(cases.rows(WITH_RARE[10:16]))["eval_loss"])
+    assert same_weights(ends, train(AutoPrecTrainer, WITH_RARE, "again", str(folder / "run/checkpoint-2"), **fsdp)[1])
+
+    poisoned = [{"inputs_embeds": torch.randn(4, 12, 32) * 0.02, "labels": one["labels"]} for one in CALM[:8]]
+    poisoned[5]["inputs_embeds"][0, 0, 0] = math.nan
+    trainer, ends = train(AutoPrecTrainer, poisoned, "bad", **fsdp)
+    assert all(weight.isfinite().all() for weight in ends.values())
+    dist.barrier()
+    assert ["'inputs_embeds'" in event["message"] for event in events(folder / "bad", "bad_batch")] == [True]
+
+
+def plain_loop_accumulates_without_sync(folder, sharded):
+    model = cases.rare_overflow()
+    if sharded:
+        for part in (*model.model.layers, model):
+            fully_shard(part)
+    wrapped = model if sharded else torch.nn.parallel.DistributedDataParallel(model)
+    engine, batches = engine_for(wrapped), mine(WITH_RARE)
+    for step, exact in enumerate(exact_steps(cases.rare_overflow(), WITH_RARE, 4)):
+        with torch.enable_grad() if sharded else wrapped.no_sync():
+            engine.backward(lambda step=step: own_loss(wrapped, batches[2 * step]) / 2)
+        engine.backward(lambda step=step: own_loss(wrapped, batches[2 * step + 1]) / 2)
+        assert gradient_error({name: whole(g) for name, g in gradients(model).items()}, exact) < 0.05
+        assert engine.step(max_grad_norm=1.0)
+
+
+def one_rank_evaluates_alone(folder, sharded):
+    accelerator, model, optimizer = prepared(cases.rare_overflow(), sharded)
+    loop(accelerator, model, optimizer, mine(CALM[:6]))
+    with torch.no_grad():
+        batch = WITH_RARE[13] if dist.get_rank() else CALM[0]
+        assert own_loss(model, batch).isfinite()
+    loop(accelerator, model, optimizer, mine(CALM[:2]))
+    assert accelerator.autoprec.plan.entries
+    assert_agree(accelerator.autoprec.plan)
+
+
+SCENARIOS = [
+    loop_with_an_overflow_on_one_rank,
+    loop_with_a_bad_batch_on_one_rank,
+    loop_resumes,
+    trainer_recovers_and_resumes,
+    plain_loop_accumulates_without_sync,
+    one_rank_evaluates_alone,
+]
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    root, sharded = Path(sys.argv[1]), sys.argv[2] == "fsdp2"
+    logging.getLogger("autoprec").addHandler(logging.FileHandler(root / f"rank{dist.get_rank()}.log"))
+    logging.getLogger("autoprec").setLevel(logging.INFO)
+    for scenario in [one for one in SCENARIOS if one.__name__ in sys.argv[3:] or not sys.argv[3:]]:
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+        os.environ.pop("ACCELERATE_USE_FSDP", None)
+        try:
+            scenario(root / scenario.__name__, sharded)
+        except BaseException:
+            (root / f"{scenario.__name__}.failed").write_text(traceback.format_exc())
+            raise
+        dist.barrier()
+        (root / f"{scenario.__name__}.passed").touch()
+    dist.destroy_process_group()
