@@ -39,7 +39,9 @@ class Finding:
     @property
     def explanation(self) -> str:
         if self.error is None:
-            return f"Plain {self.dtype} autocast gives infinities or NaN, whatever the loss scale."
+            return (
+                f"Plain {self.dtype} autocast gives NaN or an overflow error, which no loss scale prevents."
+            )
         error = f"gradient error against fp32 is {percent(self.error)}"
         if self.verdict is Verdict.OVERFLOWS:
             return f"Values overflow under plain {self.dtype} autocast, and the model hides it. The {error}."
@@ -77,7 +79,7 @@ class Diagnosis:
 
     def to_dict(self) -> dict[str, Any]:
         """The form that `--json` prints, described in docs/doctor-and-report.md."""
-        formats = {
+        formats: dict[str, Any] = {
             finding.dtype.value: {
                 "gradient_error": finding.error,
                 "tolerance": finding.tolerance,

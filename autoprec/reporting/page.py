@@ -87,7 +87,7 @@ def _ranges(plan: Plan) -> Iterator[Markup]:
     scale = plan.loss_scale or 1.0
     beyond = sum(layer.activation_peak > FP16_MAX for layer in plan.layers)
     charts = {
-        f"Activations: {beyond:,} of {len(plan.layers):,} modules pass fp16's end": [
+        f"Activations: {beyond:,} of {len(plan.layers):,} modules exceed fp16's range": [
             (x.module, x.activation_low, x.activation_peak) for x in plan.layers
         ],
         "Gradients" + f" × loss scale {number(scale)}" * (scale != 1): [
