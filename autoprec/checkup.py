@@ -66,9 +66,7 @@ def _prober(model: nn.Module, dtype: Policy) -> Prober:
 
 def _check_reference(reference: Reference) -> None:
     if not reference.finite:
-        where = (
-            f", first in {reference.first_nonfinite[0] or 'the loss'}" if reference.first_nonfinite else ""
-        )
+        where = f", first in {reference.first_nonfinite[0] or 'the loss'}" if reference.first_nonfinite else ""
         raise AutoPrecError(
             f"the model gives infinities or NaN in fp32 too{where}, so precision is not the cause. "
             "Check its weights and the data."
@@ -107,9 +105,7 @@ class _Examination:
         widened = list(plan.policies) if plan else sorted(overflowing)
         # An infinity also shows in modules that only receive it, and those need no entry.
         guilty = [name for name in widened if name in overflowing] or widened
-        return Finding(
-            self._dtype, verdict, error, () if verdict is Verdict.OK else (*guilty,), plan, tolerance
-        )
+        return Finding(self._dtype, verdict, error, () if verdict is Verdict.OK else (*guilty,), plan, tolerance)
 
     def _measure_stock(self, case: _Case) -> tuple[float, list[str]]:
         """The gradient error, and the modules whose forward pass overflows, even if a clamp then hides it."""

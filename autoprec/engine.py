@@ -92,6 +92,7 @@ class AutoPrec:
         self.open_loop = OpenLoop(self._run)
         self.scaler.before_step, self.scaler.after_step = self._before_step, self._after_step
         self._window: Window | None = None
+        self._checked: list[tuple[int, int]] = []
         self._started = self._reach_checked = self._removed = False
         # The models that the step under way has profiled; None between steps.
         self._warmed: set[object] | None = None
@@ -128,20 +129,22 @@ class AutoPrec:
         with self.running(), self.models.no_autocast():
             self.models.reduce_every_backward()
             self.scaler.scale(self.forward(Batch(run))).backward()
-            return self.settle()
+            loss = self.settle()
+        self._checked = self._gradient_versions()
+        return loss
 
     def step(self, max_grad_norm: float | None = None) -> bool:
         """Clip, update the weights and clear the gradients. False if the step was skipped."""
         weights = [weight for weight in self.scaler.parameters() if weight.grad is not None]
         if self._warmed is None:
             raise AutoPrecError("step() has no gradients to apply. Call backward(closure) first.")
-        dense = [weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad for weight in weights]
-        norm = nn.utils.get_total_norm(dense)
-        if max_grad_norm is not None and max_grad_norm > 0:
-            nn.utils.clip_grads_with_norm_(weights, max_grad_norm, norm)
-        # The user may have changed the gradients since `backward` checked them.
-        stepped = bool(weights) and bool(norm.isfinite())
+        # A second sync only if the user has changed the gradients since `backward` checked them.
+        if self._checked != self._gradient_versions():
+            self.scaler.reset_round()
+        stepped = bool(weights) and not self.scaler.overflowed()
         self.scaler.decide(skip=not stepped)
+        if stepped and max_grad_norm:
+            nn.utils.clip_grad_norm_(weights, max_grad_norm)
         for optimizer in self.scaler.optimizers:
             self.scaler.step(optimizer)
         for weight in self._parameters():
@@ -250,13 +253,7 @@ class AutoPrec:
         window, self._window = self._window, None
         assert window is not None
         loss = window.settle(lambda: not self._reach_checked and self._check_reach(window.first_batch, self._idle()))
-        empty = all(weight.grad is None for weight in self.scaler.parameters())
-        if empty:
-            idle = f"the loss of step {self.journal.step} depended on no trainable parameter."
-            self._run.trouble = idle if window.has_batches else self._run.last_trouble
-        elif self._run.trouble is self._run.last_trouble:
-            self._run.trouble = None
-        self.scaler.decide(skip=empty)
+        self.scaler.decide(skip=self._run.lacks_gradients())
         return loss
 
     def guard(self, probe: Batch, together: bool, training: bool = False, first: bool = False) -> Forward:
@@ -314,7 +311,7 @@ class AutoPrec:
     def finish(self, steps: int, skipped: int) -> None:
         """At the end of a run of `steps` steps."""
         if steps and skipped == steps:
-            raise self.journal.stop(f"no step changed the weights. The last time, {self._run.last_trouble}")
+            raise self.journal.stop(f"no step changed the weights. The last time, {self._run.last_cause}")
         if self.progress.warmup_left and self.progress.calibrated:
             self._tuner.show_plan()
         self.journal.save_plan(self.plan)
@@ -344,7 +341,7 @@ class AutoPrec:
         return repaired
 
     def _before_step(self) -> None:
-        if not self._reach_checked and len(self.scaler.optimizers) == 1 and self._run.last_trouble is None:
+        if not self._reach_checked and len(self.scaler.optimizers) == 1 and self._run.cause is None:
             audit.check_reach(self._trainable(), self._idle(), self.journal)
             self._reach_checked = True
         self.open_loop.check()
@@ -359,6 +356,9 @@ class AutoPrec:
 
     def _parameters(self) -> list[torch.Tensor]:
         return list(dict.fromkeys([*self._weights, *self.scaler.parameters()]))
+
+    def _gradient_versions(self) -> list[tuple[int, int]]:
+        return [(id(w.grad), w.grad._version) for w in self.scaler.parameters() if w.grad is not None]
 
     def _trainable(self) -> dict[str, torch.Tensor]:
         held = set(self.scaler.parameters())

@@ -24,7 +24,15 @@ _SIDES = {
     **_TOKENS,
     "decoder_start_token_id": 1,
 }
-_T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, **_TOKENS, "decoder_start_token_id": 0}
+_T5 = {
+    "d_model": 32,
+    "d_kv": 16,
+    "d_ff": 64,
+    "num_layers": 2,
+    "num_heads": 2,
+    **_TOKENS,
+    "decoder_start_token_id": 0,
+}
 _IMAGES = {**_LAYERS, "image_size": 16, "patch_size": 8}
 _WAVES = {
     **_TEXT,
@@ -129,7 +137,16 @@ TINY = {
     **{name: _seq2seq(_T5) for name in ("t5", "mt5")},
     **{name: _seq2seq(_SIDES) for name in ("bart", "pegasus")},
     **{name: _vision(_IMAGES) for name in ("vit", "dinov2")},
-    "swin": _vision({"image_size": 16, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2}),
+    "swin": _vision(
+        {
+            "image_size": 16,
+            "patch_size": 2,
+            "embed_dim": 16,
+            "depths": [2, 2],
+            "num_heads": [2, 2],
+            "window_size": 2,
+        }
+    ),
     "resnet": _vision({"embedding_size": 16, "hidden_sizes": [32, 32], "depths": [1, 1], "layer_type": "basic"}),
     "convnext": _vision({"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1], "layer_scale_init_value": 0.1}),
     **{name: Architecture("audio", tf.AutoModelForCTC, _waves, _WAVES) for name in ("wav2vec2", "hubert")},
@@ -181,16 +198,14 @@ def build(name: str, attention: str) -> nn.Module | None:
 
 
 def plant(model: nn.Module, batch: Batch) -> None:
-    """Scale one channel of a layer that writes into a normalised stream, until its output is 200,000.
+    """Scale the weights of one layer until its output reaches 200,000.
 
-    That is where real checkpoints have their outliers. The layer is the first, from a third of the way
-    through the model, after which the fp32 gradient is still well conditioned.
+    The layer is the first, from a third of the way through the model, with which fp32 itself stays usable.
     """
     peaks: dict[nn.Module, float] = {}
 
     def note(module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
-        channel = output[:, 0] if isinstance(module, nn.Conv2d) else output[..., 0]
-        peaks[module] = max(peaks.get(module, 0.0), float(channel.abs().max()))
+        peaks[module] = max(peaks.get(module, 0.0), float(output.abs().max()))
 
     layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d) or hasattr(m, "nf")]
     hooks = [layer.register_forward_hook(note) for layer in layers]
@@ -202,14 +217,14 @@ def plant(model: nn.Module, batch: Batch) -> None:
     for layer in order[len(order) // 3 :] + order[: len(order) // 3]:
         saved = {name: weight.detach().clone() for name, weight in layer.named_parameters()}
         for weight in layer.parameters():
-            (weight.data[..., 0] if hasattr(layer, "nf") else weight.data[0]).mul_(2e5 / peaks[layer])
-        if _is_well_conditioned(model, batch, loss):
+            weight.data.mul_(2e5 / peaks[layer])
+        if _is_usable(model, batch, loss):
             return
         layer.load_state_dict(saved)
     raise ValueError("no layer can take an outlier")
 
 
-def _is_well_conditioned(model: nn.Module, batch: Batch, healthy_loss: float) -> bool:
+def _is_usable(model: nn.Module, batch: Batch, healthy_loss: float) -> bool:
     loss = model(**batch).loss
     loss.backward()
     norm = float(nn.utils.get_total_norm([w.grad for w in model.parameters() if w.grad is not None]))

@@ -24,7 +24,9 @@ def gradients(model: nn.Module, scale: float = 1.0) -> dict[str, torch.Tensor]:
 
 def gradient_error(found: Mapping[str, torch.Tensor], exact: Mapping[str, torch.Tensor]) -> float:
     """|g - g32| / |g32| over all parameters, and infinite if `found` is not finite."""
-    distance = sum(float((found.get(k, 0.0) - g.to(found.get(k, g).device)).double().square().sum()) for k, g in exact.items())
+    distance = sum(
+        float((found.get(k, 0.0) - g.to(found.get(k, g).device)).double().square().sum()) for k, g in exact.items()
+    )
     error = math.sqrt(distance / sum(float(g.double().square().sum()) for g in exact.values()))
     return error if math.isfinite(error) else math.inf
 

@@ -113,7 +113,10 @@ def table(results: list[Result]) -> str:
         shown = "fails" if stock == math.inf else f"{stock:.1%}"
         return f"{shown} → {error:.1%}" + ("" if all(r.passed for r in found) else " **miss**")
 
-    lines = [f"| Architecture | Family | Attention | {' | '.join(VARIANTS)} | 16-bit share |", "|---" * 7 + "|"]
+    lines = [
+        f"| Architecture | Family | Attention | {' | '.join(VARIANTS)} | 16-bit share |",
+        "|---" * 7 + "|",
+    ]
     for name, architecture in {**TINY, **PRETRAINED}.items():
         if own := [result for result in results if result.architecture == name]:
             attentions = ", ".join(dict.fromkeys(result.attention for result in own))

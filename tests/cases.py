@@ -40,7 +40,12 @@ def mt5(factor=400, dropout=0.0):
 def gemma3(multimodal=False):
     if multimodal:
         torch.manual_seed(0)
-        vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        vision = {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+        }
         config = tf.Gemma3Config(
             text_config={**SIZES, "num_key_value_heads": 2, "head_dim": 16},
             vision_config={**vision, "image_size": 16, "patch_size": 8},
@@ -130,7 +135,11 @@ def quantized(model, folder, bits, device="cpu"):
     model.save_pretrained(folder)
     settings = {"load_in_8bit": True}
     if bits == 4:
-        settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float16}
+        settings = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_compute_dtype": torch.float16,
+        }
     config = tf.BitsAndBytesConfig(**settings)
     return type(model).from_pretrained(folder, quantization_config=config, dtype=torch.float16, device_map=device)
 

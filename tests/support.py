@@ -72,25 +72,6 @@ def assert_like_fp32(errors, tolerance=0.05):
     assert statistics.median(errors) > 0, "the run was not in 16 bits at all"
 
 
-class StockFp16:
-    """Gives a stock Trainer on a CPU the path that it takes on CUDA."""
-
-    initial_scale = 65536.0
-
-    def create_accelerator_and_postprocess(self):
-        super().create_accelerator_and_postprocess()
-        self.accelerator.native_amp = True
-        self.accelerator.scaler = torch.amp.GradScaler(self.args.device.type, init_scale=self.initial_scale)
-
-    def train(self, *args, **kwargs):
-        with rehearsal(self.args.device.type, torch.float16):
-            return super().train(*args, **kwargs)
-
-
-class StockTrainer(StockFp16, tf.Trainer):
-    pass
-
-
 def arguments(folder, kind=tf.TrainingArguments, device="cpu", **changes):
     AcceleratorState._reset_state(True)
     settings = {
@@ -154,4 +135,6 @@ def python(*args, ranks=0, cwd=None, **environment):
         launcher.append(f"--master-port={port}")
         environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, *launcher, *map(str, args)]
-    return subprocess.run(command, env={**os.environ, **environment}, cwd=cwd, capture_output=True, text=True, timeout=400)
+    return subprocess.run(
+        command, env={**os.environ, **environment}, cwd=cwd, capture_output=True, text=True, timeout=400
+    )

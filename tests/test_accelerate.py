@@ -68,7 +68,9 @@ def test_a_bad_batch_is_skipped_and_leaves_the_scale_alone(loss, position, said)
 
 def test_prepared_one_by_one_with_a_frozen_teacher(tmp_path):
     def distil(teacher):
-        return lambda model, batch: (model(batch["input_ids"]).logits - teacher(batch["input_ids"]).logits).square().mean()
+        return lambda model, batch: (
+            (model(batch["input_ids"]).logits - teacher(batch["input_ids"]).logits).square().mean()
+        )
 
     accelerator, student = accelerator_for(project_dir=tmp_path), cases.causal()
     teacher = accelerator.prepare(cases.gemma3().half().requires_grad_(False))

@@ -4,11 +4,12 @@ import cases
 import pytest
 import torch
 from peft import PeftModel, prepare_model_for_kbit_training
-from support import StockTrainer, engine_for, fp32_gradients, loss_of, same_weights, stock_gradients, trained, weights
+from support import engine_for, fp32_gradients, loss_of, same_weights, stock_gradients, trained, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from autoprec import AutoPrec, AutoPrecError
+from benchmarks.curves import StockTrainer
 from benchmarks.instruments import gradient_error, gradients
 
 BATCH = cases.batch()

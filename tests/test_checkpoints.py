@@ -1,11 +1,11 @@
 """Resuming: exactly, from stock, by stock, from damage, and after a kill."""
 
+import contextlib
 import json
 import math
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,9 +13,11 @@ import cases
 import pytest
 import torch
 import transformers as tf
-from support import StockTrainer, engine_for, logged, loss_of, python, same_weights, trained, weights
+from support import engine_for, logged, loss_of, python, same_weights, trained, weights
 
 from autoprec import AutoPrecError
+from autoprec.runtime.rehearsal import rehearsal
+from benchmarks.curves import StockTrainer
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
 CALM = [cases.batch(seed) for seed in range(7)]
@@ -65,7 +67,8 @@ def test_s2_a_stock_checkpoint_resumes_with_a_calibrated_scale(state, tmp_path, 
 def test_stock_resumes_from_an_autoprec_checkpoint(stock, settings, tmp_path):
     data = cases.rows(CALM[:5])
     unbroken = trained(cases.causal(), data, tmp_path, **SAVING, **settings)
-    resumed = trained(cases.causal(), data, tmp_path, stock, resume=str(tmp_path / "checkpoint-3"), **settings)
+    with rehearsal("cpu", torch.bfloat16) if settings else contextlib.nullcontext():
+        resumed = trained(cases.causal(), data, tmp_path, stock, resume=str(tmp_path / "checkpoint-3"), **settings)
     assert same_weights(weights(resumed.model), weights(unbroken.model))
 
 

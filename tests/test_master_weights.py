@@ -5,10 +5,11 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from support import StockTrainer, engine_for, in_fp32, logged, loss_of, same_weights, trained, trainer_for, weights
+from support import engine_for, in_fp32, logged, loss_of, same_weights, trained, trainer_for, weights
 
 from autoprec import AutoPrec, AutoPrecError
 from autoprec.runtime import master
+from benchmarks.curves import StockTrainer
 
 BATCH = cases.batch()
 DATA = cases.rows([BATCH] * 4)
@@ -108,7 +109,9 @@ def test_an_upcast_that_cannot_fit_is_refused_with_its_sizes(monkeypatch):
     assert dtypes(model, True) == {torch.float16}
 
 
-@pytest.mark.parametrize(("bits", "optimizer"), [(4, "paged_adamw_8bit"), (8, "adamw_bnb_8bit"), (4, "paged_adamw_32bit")])
+@pytest.mark.parametrize(
+    ("bits", "optimizer"), [(4, "paged_adamw_8bit"), (8, "adamw_bnb_8bit"), (4, "paged_adamw_32bit")]
+)
 def test_qlora_learns_with_evaluation_and_a_short_window(bits, optimizer, tmp_path, device):
     model = cases.lora(cases.quantized(cases.causal("qwen2"), tmp_path, bits, device), bias="all")
     settings = {"gradient_accumulation_steps": 8, "num_train_epochs": 4, "eval_strategy": "epoch"}

@@ -5,7 +5,15 @@ import math
 import cases
 import pytest
 import torch
-from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, stock_error, stock_gradients
+from support import (
+    assert_like_fp32,
+    autoprec_errors,
+    engine_for,
+    fp32_gradients,
+    loss_of,
+    stock_error,
+    stock_gradients,
+)
 
 from autoprec import AutoPrecError, Policy
 from benchmarks.instruments import LinearFlops, gradient_error, gradients

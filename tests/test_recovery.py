@@ -8,8 +8,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, stock_error, weights
-from support import same_weights
+from support import (
+    assert_like_fp32,
+    autoprec_errors,
+    engine_for,
+    fp32_gradients,
+    loss_of,
+    same_weights,
+    stock_error,
+    weights,
+)
 from torch import nn
 
 from autoprec import AutoPrec, AutoPrecError

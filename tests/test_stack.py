@@ -7,7 +7,16 @@ import transformers as tf
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from loops import errors, exact_steps, loop
-from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, in_fp32, logged, loss_of, trained
+from support import (
+    assert_like_fp32,
+    autoprec_errors,
+    engine_for,
+    fp32_gradients,
+    in_fp32,
+    logged,
+    loss_of,
+    trained,
+)
 from torch._dynamo.utils import counters
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -80,7 +89,13 @@ def test_a_model_split_over_two_gpus():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     exact = [fp32_gradients(hot(), [batch]) for batch in BATCHES]
-    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers": 1, "model.norm": 1, "lm_head": 0}
+    places = {
+        "model.embed_tokens": 0,
+        "model.rotary_emb": 0,
+        "model.layers": 1,
+        "model.norm": 1,
+        "lm_head": 0,
+    }
     assert_like_fp32(autoprec_errors(dispatch_model(hot(), places), BATCHES, exact)[0])
 
 

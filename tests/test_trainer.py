@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers as tf
 from support import (
-    StockTrainer,
     arguments,
     events,
     in_fp32,
@@ -22,6 +21,8 @@ from support import (
 )
 
 from autoprec import AutoPrecError, AutoPrecSeq2SeqTrainer, AutoPrecTrainer, Plan, with_autoprec
+from autoprec.runtime.rehearsal import rehearsal
+from benchmarks.curves import StockTrainer
 from benchmarks.instruments import HostSyncs
 
 CALM = [cases.batch(seed) for seed in range(8)]
@@ -63,7 +64,10 @@ def test_a_healthy_model_matches_stock_bit_for_bit(settings, adapter, tmp_path):
 
 
 def test_a_healthy_bf16_run_matches_stock_bit_for_bit(tmp_path):
-    runs = [trained(cases.causal(), DATA, tmp_path, kind, fp16=False, bf16=True) for kind in (AutoPrecTrainer, tf.Trainer)]
+    with rehearsal("cpu", torch.bfloat16):
+        runs = [
+            trained(cases.causal(), DATA, tmp_path, k, fp16=False, bf16=True) for k in (AutoPrecTrainer, tf.Trainer)
+        ]
     assert same_weights(*(weights(run.model) for run in runs))
 
 
@@ -145,7 +149,10 @@ def test_model_init_callbacks_and_an_iterable_dataset(tmp_path):
             self.calls.append(float(model.lm_head.weight.grad.norm()))
 
     def run(kind, fp16):
-        recorder, args = Recorder(), arguments(tmp_path, fp16=fp16, max_steps=4, train_sampling_strategy="random")
+        recorder, args = (
+            Recorder(),
+            arguments(tmp_path, fp16=fp16, max_steps=4, train_sampling_strategy="random"),
+        )
         trainer = kind(model_init=lambda: cases.mt5(), args=args, train_dataset=Stream(), callbacks=[recorder])
         trainer.train()
         trainer.train()
@@ -174,7 +181,10 @@ def test_a_training_step_that_calls_the_model_itself_is_guarded(tmp_path):
             return loss.detach()
 
     exact = trained(cases.gemma3(), DATA, tmp_path, Mine, fp16=False)
-    for kind in (with_autoprec(Mine), type("Above", (AutoPrecTrainer,), {"training_step": Mine.training_step})):
+    for kind in (
+        with_autoprec(Mine),
+        type("Above", (AutoPrecTrainer,), {"training_step": Mine.training_step}),
+    ):
         assert close(logged(trained(cases.gemma3(), DATA, tmp_path, kind)), logged(exact))
 
 

@@ -8,9 +8,10 @@ import torch
 import transformers as tf
 from datasets import Dataset
 from peft import LoraConfig
-from support import StockFp16, arguments, logged
+from support import arguments, logged
 
 from autoprec import with_autoprec
+from benchmarks.curves import StockFp16
 from benchmarks.instruments import LinearFlops
 
 trl = pytest.importorskip("trl")
@@ -81,7 +82,11 @@ def test_sft_covers_the_fused_loss(tmp_path, device):
     found = sft("autoprec")
     assert logged(found) == pytest.approx(logged(sft("fp32")), rel=0.01)
     with LinearFlops() as counter, torch.no_grad():
-        found.model(cases.batch()["input_ids"].to(device), labels=cases.batch()["labels"].to(device), fused_lm_head=True)
+        found.model(
+            cases.batch()["input_ids"].to(device),
+            labels=cases.batch()["labels"].to(device),
+            fused_lm_head=True,
+        )
     assert 0.85 < counter.shares()["fp16"] < 1
 
 

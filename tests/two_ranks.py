@@ -52,7 +52,10 @@ def prepared(model, sharded, lr=0.0, **settings):
 
 
 def loop_with_an_overflow_on_one_rank(folder, sharded):
-    for case, loss in ((cases.rare_overflow, outside_loss), (lambda: cases.lora(cases.gemma3().half()), own_loss)):
+    for case, loss in (
+        (cases.rare_overflow, outside_loss),
+        (lambda: cases.lora(cases.gemma3().half()), own_loss),
+    ):
         accelerator, model, optimizer = prepared(case(), sharded, gradient_accumulation_steps=2)
         steps = loop(accelerator, model, optimizer, mine(WITH_RARE), loss)
         assert_like_fp32(errors(steps, exact_steps(case(), WITH_RARE, 4, loss)))
@@ -86,7 +89,12 @@ def loop_resumes(folder, sharded):
 
 def trainer_recovers_and_resumes(folder, sharded):
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}} if sharded else {}
-    settings = {"gradient_accumulation_steps": 2, "learning_rate": 1e-5, "save_strategy": "steps", "save_steps": 2}
+    settings = {
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-5,
+        "save_strategy": "steps",
+        "save_steps": 2,
+    }
 
     def train(kind, data, name, resume=None, **changes):
         args = arguments(folder / name, **{**settings, **changes})

@@ -38,9 +38,7 @@ def trl_class(task: str, suffix: str) -> type:
     try:
         trl = importlib.import_module("trl")
     except ImportError:
-        raise AutoPrecError(
-            f"the task {task} needs TRL. Install it with: pip install 'trl>=1.20,<2'"
-        ) from None
+        raise AutoPrecError(f"the task {task} needs TRL. Install it with: pip install 'trl>=1.20,<2'") from None
     return getattr(trl, f"{TASKS[task].trl_prefix}{suffix}")
 
 
@@ -86,9 +84,7 @@ def _check_values(values: dict[str, Any], evaluates: bool) -> None:
         if values.get(key, 1) <= 0:
             raise AutoPrecError(f"training.{key} is {values[key]}; it must be above 0.")
     if values.get("max_steps") == 0:
-        raise AutoPrecError(
-            "training.max_steps is 0; use a number of steps, or -1 to go by num_train_epochs."
-        )
+        raise AutoPrecError("training.max_steps is 0; use a number of steps, or -1 to go by num_train_epochs.")
     if not 0 <= values.get("seed", 0) < 2**32:
         raise AutoPrecError(f"training.seed is {values['seed']}; use a number from 0 to {2**32 - 1}.")
     if not evaluates and (values.get("eval_strategy", "no") != "no" or values.get("eval_on_start")):

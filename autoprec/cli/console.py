@@ -21,9 +21,7 @@ def count(number: int, noun: str) -> str:
 
 
 @contextlib.contextmanager
-def explained(
-    what: str, advice: str = "", kinds: tuple[type[Exception], ...] = (Exception,)
-) -> Iterator[None]:
+def explained(what: str, advice: str = "", kinds: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
     """Turn a library's error about the user's input into a message with no traceback."""
     try:
         yield

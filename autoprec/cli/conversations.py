@@ -29,9 +29,7 @@ def shape_for_trl(splits: Splits, recipe: Recipe, tokenizer: Any) -> Splits:
     shape = functools.partial(_shape, template=recipe.data.template, chat=chat)
     with explained(f"cannot prepare the rows of {recipe.data.path}", kinds=(ValueError,)):
         return splits.apply(
-            lambda rows, name: rows.map(
-                shape, remove_columns=rows.column_names, desc=f"Preparing {name} rows"
-            )
+            lambda rows, name: rows.map(shape, remove_columns=rows.column_names, desc=f"Preparing {name} rows")
         )
 
 
@@ -39,9 +37,7 @@ def _shape(example: Example, template: str, chat: bool) -> Example:
     prompt = example.get("input")
     if isinstance(prompt, str):
         prompt = fill(template, prompt)
-    replies = {
-        "completion" if role == "target" else role: example[role] for role in example if role != "input"
-    }
+    replies = {"completion" if role == "target" else role: example[role] for role in example if role != "input"}
     if prompt is None:
         return replies
     if not replies:
@@ -53,9 +49,7 @@ def _shape(example: Example, template: str, chat: bool) -> Example:
     # Many preference sets repeat the prompt at the start of each reply, which then holds the whole dialogue.
     if len(first) > 1 and first[0]["role"] != "assistant":
         if any(reply[:-1] != first[:-1] for reply in turns.values()):
-            raise ValueError(
-                f"two replies differ before their last message, after {first[0]['content'][:60]!r}"
-            )
+            raise ValueError(f"two replies differ before their last message, after {first[0]['content'][:60]!r}")
         return {"prompt": first[:-1], **{key: reply[-1:] for key, reply in turns.items()}}
     return {"prompt": _turns(prompt, "user"), **turns}
 

@@ -28,9 +28,7 @@ def main(argv: list[str]) -> int:
     # Some models and libraries print, and stdout is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
         diagnosis = _diagnose(options.model, options.data)
-    print(
-        json.dumps(diagnosis.to_dict(), indent=1) if options.json else diagnosis_text(diagnosis), flush=True
-    )
+    print(json.dumps(diagnosis.to_dict(), indent=1) if options.json else diagnosis_text(diagnosis), flush=True)
 
     for finding in diagnosis.findings:
         if folder and finding.plan is not None:
@@ -63,8 +61,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
     parser.add_argument("--data", metavar="FILE", help="measure on its first rows, not on built-in text")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument(
-        "--save-plans", metavar="DIR", help="write the plans there, as fp16.json and bf16.json"
-    )
+    parser.add_argument("--save-plans", metavar="DIR", help="write the plans there, as fp16.json and bf16.json")
     parser.add_argument("--html", metavar="FILE", help="also write the result as one page, with charts")
     return parser

@@ -65,9 +65,7 @@ def _loss(model: torch.nn.Module, batch: _Inputs, device: torch.device) -> torch
 def _kind(name: str, config: Any) -> tuple[str, _Feeder]:
     """The class that loads the model with a loss, and the function that makes its batches."""
     if getattr(config, "quantization_config", None):
-        raise AutoPrecError(
-            f"{name} is quantized, and doctor needs fp32 weights. Give it the original model."
-        )
+        raise AutoPrecError(f"{name} is quantized, and doctor needs fp32 weights. Give it the original model.")
     kind = type(config)
     classifies = any(saved.endswith("ForSequenceClassification") for saved in config.architectures or ())
     if classifies and kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -130,10 +128,7 @@ def _labels(encoded: _Inputs) -> torch.Tensor:
 
 def _seq2seq_batch(rows: Sequence[Pair], tokenizer: Any, config: Any) -> _Inputs:
     # A text with no target is to be continued from its middle.
-    pairs = [
-        (text, target) if target else (text[: len(text) // 2], text[len(text) // 2 :])
-        for text, target in rows
-    ]
+    pairs = [(text, target) if target else (text[: len(text) // 2], text[len(text) // 2 :]) for text, target in rows]
     targets = _encode(tokenizer, config, _MAX_TARGET_TOKENS, text_target=[target for _, target in pairs])
     return {**_encode(tokenizer, config, text=[text for text, _ in pairs]), "labels": _labels(targets)}
 

@@ -94,9 +94,7 @@ def _choose_columns(source: str) -> Layout:
             "Name the one to use 'text', or leave out --data."
         )
     # A second column is a target only if it holds sentences, and not ids or labels.
-    paired = all(
-        " " in cell.strip() for row in rows if isinstance(cell := row.get(longest[-1]), str) and cell
-    )
+    paired = all(" " in cell.strip() for row in rows if isinstance(cell := row.get(longest[-1]), str) and cell)
     chosen = sorted(longest, key=names.index) if paired else longest[:1]
     return dict(zip(("input", "target"), chosen, strict=False))
 

@@ -29,9 +29,7 @@ def find_labels(splits: Splits, source: str) -> list[str]:
             if len(spellings) > MAX_LABELS:
                 break
     if not 2 <= len(spellings) <= MAX_LABELS:
-        found = (
-            f"only the label {next(iter(spellings.values()))!r}" if len(spellings) < 2 else "too many labels"
-        )
+        found = f"only the label {next(iter(spellings.values()))!r}" if len(spellings) < 2 else "too many labels"
         raise AutoPrecError(
             f"{source} has {found}; classification takes 2 to {MAX_LABELS:,}. Check data.target_column."
         )

@@ -15,9 +15,7 @@ from autoprec.errors import AutoPrecError
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
-_ADVICE = (
-    "Check the model's name and the network. For a gated model, accept its licence and run `hf auth login`."
-)
+_ADVICE = "Check the model's name and the network. For a gated model, accept its licence and run `hf auth login`."
 
 
 def load_model_config(model: ModelSection) -> Any:
@@ -37,9 +35,7 @@ def load_tokenizer(model: ModelSection) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **_source(model))
     # With no tokenizer files, transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise AutoPrecError(
-            f"{model.name} holds no tokenizer. Add one with tokenizer.save_pretrained(folder)."
-        )
+        raise AutoPrecError(f"{model.name} holds no tokenizer. Add one with tokenizer.save_pretrained(folder).")
     if tokenizer.pad_token is None:
         if tokenizer.eos_token is None:
             raise AutoPrecError(f"the tokenizer of {model.name} has no padding or end token. Give it one.")
@@ -64,9 +60,7 @@ def load_model(
         )
 
 
-def quantization_options(
-    section: QuantizationSection, compute: torch.dtype, device: torch.device
-) -> dict[str, Any]:
+def quantization_options(section: QuantizationSection, compute: torch.dtype, device: torch.device) -> dict[str, Any]:
     """`load_model`'s options for a bitsandbytes model."""
     if not transformers.utils.is_bitsandbytes_available():
         raise AutoPrecError("quantization needs bitsandbytes. Install it, or pass quantization=null.")

@@ -43,9 +43,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     except MissingMandatoryValue as error:
         raise AutoPrecError(f"the recipe {name} needs a value for {error.full_key}.") from None
     except OmegaConfBaseException as error:
-        raise AutoPrecError(
-            f"the recipe {name}, key {error.full_key}: {str(error).splitlines()[0]}"
-        ) from None
+        raise AutoPrecError(f"the recipe {name}, key {error.full_key}: {str(error).splitlines()[0]}") from None
     recipe.training["output_dir"] = str(recipe.training.get("output_dir") or Path("runs", path.stem))
     _check_task(recipe)
     _check_data(recipe.data)
@@ -142,9 +140,7 @@ def _check_task(recipe: Recipe) -> None:
 
 def _check_data(data: DataSection) -> None:
     if "{input}" not in data.template:
-        raise AutoPrecError(
-            f"data.template is {data.template!r}; it must hold {{input}}, where the text goes."
-        )
+        raise AutoPrecError(f"data.template is {data.template!r}; it must hold {{input}}, where the text goes.")
     for key in ("max_length", "max_target_length"):
         if getattr(data, key) < 2:
             raise AutoPrecError(f"data.{key} is {getattr(data, key)}; use a number of tokens, 2 or more.")

@@ -62,9 +62,7 @@ class RunFolder:
                     path.unlink()
         values = dataclasses.asdict(recipe)
         values["training"].pop("hub_token", None)
-        write_atomically(
-            self.path / _RECIPE_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-        )
+        write_atomically(self.path / _RECIPE_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 
 def choose_folder(recipe: Recipe, *, resume: bool, overwrite: bool) -> RunFolder:
@@ -86,9 +84,7 @@ def _check_usable(folder: Path, model: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise AutoPrecError(f"cannot write to {folder}: {existing} is not a writable folder. {_ELSEWHERE}")
-    if model.is_dir() and model.resolve() in [
-        path.resolve() for path in (folder, *folder.glob(_CHECKPOINTS))
-    ]:
+    if model.is_dir() and model.resolve() in [path.resolve() for path in (folder, *folder.glob(_CHECKPOINTS))]:
         raise AutoPrecError(f"the run would replace the model that it starts from, in {folder}. {_ELSEWHERE}")
 
 
@@ -126,9 +122,7 @@ def _check_resumable(folder: Path, recipe: Recipe) -> None:
 
 
 def _essentials(values: dict[str, Any]) -> dict[str, Any]:
-    sections = [
-        name for name in ("model", "data", "peft", "quantization") if isinstance(values.get(name), dict)
-    ]
+    sections = [name for name in ("model", "data", "peft", "quantization") if isinstance(values.get(name), dict)]
     keys = {f"{name}.{key}": value for name in sections for key, value in values[name].items()}
     return {"task": values.get("task"), **keys}
 

@@ -28,9 +28,7 @@ def tokenize(splits: Splits, recipe: Recipe, tokenizer: Any, labels: Mapping[str
     encode = functools.partial(encoders[recipe.task], tokenizer=tokenizer, data=recipe.data)
 
     def convert(rows: datasets.Dataset, name: str) -> datasets.Dataset:
-        tokens = rows.map(
-            encode, batched=True, remove_columns=rows.column_names, desc=f"Tokenizing {name} rows"
-        )
+        tokens = rows.map(encode, batched=True, remove_columns=rows.column_names, desc=f"Tokenizing {name} rows")
         report_dropped(len(rows), len(tokens), name, recipe.data)
         if cut := pyarrow.compute.sum(tokens.data["cut"]).as_py():
             limits = f"data.max_length={recipe.data.max_length}"
@@ -48,9 +46,7 @@ def report_dropped(before: int, after: int, name: str, data: DataSection) -> Non
     if not after:
         raise AutoPrecError(f"no {name} row fits in {limit} tokens with anything left to learn. Raise it.")
     if after < before:
-        note(
-            f"dropped {before - after:,} of {count(before, f'{name} row')}: they do not fit in {limit} tokens"
-        )
+        note(f"dropped {before - after:,} of {count(before, f'{name} row')}: they do not fit in {limit} tokens")
 
 
 def fill(template: str, text: str) -> str:
@@ -85,9 +81,7 @@ def _causal_lm(batch: Batch, tokenizer: Any, data: DataSection) -> Batch:
     """With a target, the loss is on the target alone."""
     starts = tokenizer([fill(data.template, text) for text in batch["input"]], verbose=False)["input_ids"]
     paired = "target" in batch
-    ends = (
-        tokenizer(batch["target"], add_special_tokens=False, verbose=False)["input_ids"] if paired else None
-    )
+    ends = tokenizer(batch["target"], add_special_tokens=False, verbose=False)["input_ids"] if paired else None
     end_token = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     rows: dict[str, list[Any]] = {"input_ids": [], "attention_mask": [], "labels": [], "cut": []}
     for index, start in enumerate(starts):

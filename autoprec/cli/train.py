@@ -38,9 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     names = ", ".join(bundled_names())
     parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {names}")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="replaces a recipe's value"
-    )
+    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="replaces a recipe's value")
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument("--resume", action="store_true", help="go on from the run folder's last checkpoint")
     earlier.add_argument("--overwrite", action="store_true", help="replace the run in the run folder")

@@ -96,9 +96,7 @@ def _is_causal(config: Any) -> bool:
     """transformers offers BERT as a causal model too. It would see the tokens that it is to predict."""
     if config.is_encoder_decoder:
         return False
-    return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(
-        config, "is_decoder", False
-    )
+    return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False)
 
 
 def _within_positions(recipe: Recipe, config: Any, tokenizer: Any) -> Recipe:
@@ -165,13 +163,9 @@ def _transformers_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) 
         common["model"] = peft.get_peft_model(model, adapter)
     if recipe.task == "classification":
         scoring = {"compute_metrics": _accuracy, "preprocess_logits_for_metrics": _best_class}
-        return AutoPrecTrainer(
-            data_collator=transformers.DataCollatorWithPadding(padder), **scoring, **common
-        )
+        return AutoPrecTrainer(data_collator=transformers.DataCollatorWithPadding(padder), **scoring, **common)
     if recipe.task == "seq2seq":
-        return AutoPrecSeq2SeqTrainer(
-            data_collator=transformers.DataCollatorForSeq2Seq(padder, model), **common
-        )
+        return AutoPrecSeq2SeqTrainer(data_collator=transformers.DataCollatorForSeq2Seq(padder, model), **common)
     # This collator pads the labels that are there. The one for language models would mask every end token
     # of a tokenizer that pads with it.
     return AutoPrecTrainer(data_collator=transformers.DataCollatorForSeq2Seq(padder), **common)

@@ -46,7 +46,10 @@ def check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None
 
 
 def check_optimizers(
-    model: nn.Module, known: Collection[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer], journal: Journal
+    model: nn.Module,
+    known: Collection[torch.Tensor],
+    optimizers: Sequence[torch.optim.Optimizer],
+    journal: Journal,
 ) -> None:
     """Give the optimizer the trainable parameters that it lacks, if it is clear how. `known` are those of
     all the run's models."""

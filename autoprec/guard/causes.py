@@ -88,7 +88,9 @@ def _origin(reference: Reference) -> str | None:
     if reference.first_nonfinite is None:
         return None
     name, site = reference.first_nonfinite
-    place = f"the output of {name or 'the model'}" if site == OUTPUT else f"`{operation(site)}` in {name or 'the model'}"
+    place = (
+        f"the output of {name or 'the model'}" if site == OUTPUT else f"`{operation(site)}` in {name or 'the model'}"
+    )
     if "ctc" in site:
         return (
             f"{place} is infinite, as it is when a CTC target is longer than its input frames. Drop such rows, "

@@ -26,7 +26,7 @@ class Forward:
         # True once the batch has turned out to fail in fp32 too.
         self.bad = False
         self._run, self.training = run, training
-        self._probe = dataclasses.replace(probe, run=torch.no_grad()(probe.run), trains=False)
+        self._probe = dataclasses.replace(probe, run=_without_graph(probe.run), trains=False)
         # Ranks may evaluate different numbers of batches, but under FSDP they cannot run alone.
         ranks = dataclasses.replace(run.prober.ranks, together=together or run.prober.models.sharded)
         self._prober = dataclasses.replace(run.prober, ranks=ranks)
@@ -71,6 +71,15 @@ class Forward:
     def _undo(self) -> None:
         self._rewind()
         self._restore()
+
+
+def _without_graph(function: Callable[[], Any]) -> Callable[[], Any]:
+    def run() -> Any:
+        # Inference mode would hide the single operations from the profiler.
+        with torch.inference_mode(False), torch.no_grad():
+            return function()
+
+    return run
 
 
 def attempt(function: Callable[[], Any]) -> Any:

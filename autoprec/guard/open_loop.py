@@ -28,7 +28,6 @@ class OpenLoop:
         self.bad_batch = False
         self._run = run
         self._losses: list[torch.Tensor] = []
-        self._dropped = False
         self._after_overflow = False
         # Whether warm-up may raise the scale: for the first loss, and for more if that one was tiny.
         self._may_grow = True
@@ -49,7 +48,6 @@ class OpenLoop:
                 self._losses.append(loss.detach())
         if careful or self.bad_batch:
             self._average_gradients()
-        self._dropped |= self.bad_batch
         self.bad_batch = False
 
     @property
@@ -61,20 +59,20 @@ class OpenLoop:
         """Decide the step."""
         run, scaler = self._run, self._run.scaler
         losses = run.check(self._losses)
-        dropped, self._losses, self._dropped, self._after_overflow = self._dropped, [], False, False
+        self._losses, self._after_overflow = [], False
         if losses:
             run.add_loss(sum(losses))
-        if not all(map(math.isfinite, losses)) or (dropped and not losses):
+        if not all(map(math.isfinite, losses)):
             scaler.decide(skip=True)
-            if losses:
-                run.bad_batch(_NOT_FINITE)
-            run.trouble = run.last_trouble
+            run.bad_batch(_NOT_FINITE)
+        elif run.lacks_gradients() or (run.cause and not losses):
+            scaler.decide(skip=True)
         elif scaler.overflowed():
             self._after_overflow = True
-            run.trouble = f"the gradients of step {run.journal.step} were not finite."
+            run.cause = f"the gradients of step {run.journal.step} were not finite."
             scaler.back_off()
             scale = f" The loss scale is now {number(scaler.get_scale())}." if scaler.scaling else ""
-            run.journal.warn("scale", f"{run.trouble} The step is skipped.{scale}", loss_scale=scaler.get_scale())
+            run.journal.warn("scale", f"{run.cause} The step is skipped.{scale}", loss_scale=scaler.get_scale())
 
     def _find_scale(self, loss: torch.Tensor) -> bool:
         """Set a scale under which this loss's gradients are finite, with headroom. False if there is none."""

@@ -25,10 +25,12 @@ class Run:
     tuner: Tuner
     scaler: LossScaler
     journal: Journal
-    # Of the step under way: its loss so far, and what went wrong if it is not a normal step.
+    # Of the step under way: its loss so far, what went wrong in it, and whether it had to leave the plan.
     loss: float | None = None
-    trouble: str | None = None
-    last_trouble: str | None = None
+    cause: str | None = None
+    in_fp32: bool = False
+    # Of the last step that failed.
+    last_cause: str | None = None
 
     def add_loss(self, loss: float) -> None:
         self.loss = (self.loss or 0.0) + loss
@@ -40,7 +42,7 @@ class Run:
         if self.config.on_bad_batch == "raise":
             raise self.journal.stop(message)
         if training:
-            self.last_trouble = message
+            self.cause = message
             self.journal.warn("bad_batch", f"{message} Skipping it; plan and loss scale stay as they are.")
         else:
             self.journal.once("bad_batch", message, logging.WARNING)
@@ -53,22 +55,31 @@ class Run:
             self.tuner.join(self.prober)
         return values
 
+    def lacks_gradients(self) -> bool:
+        """Such a step counts as skipped, so that a run which learns nothing cannot pass unnoticed."""
+        lacking = all(weight.grad is None for weight in self.scaler.parameters())
+        if lacking and self.cause is None:
+            self.cause = f"the loss of step {self.journal.step} depended on no parameter that an optimizer holds."
+        return lacking
+
     def close_step(self, stepped: bool) -> None:
         progress, journal = self.tuner.progress, self.journal
+        failed = self.in_fp32 or not stepped
+        if failed:
+            self.last_cause = self.cause or f"the gradients of step {journal.step} were not finite."
         if not stepped:
             progress.skipped_steps += 1
-            journal.record("skip", message=self.trouble or "the gradients were not finite")
+            journal.record("skip", message=self.last_cause)
         if journal.step <= _RECORD_ALL or journal.step % 10 == 0:
             loss = self.loss if stepped else math.nan
             journal.record("step", loss=loss, loss_scale=self.scaler.get_scale())
-        self.last_trouble = self.trouble or self.last_trouble
-        progress.consecutive_skips = progress.consecutive_skips + 1 if self.trouble or not stepped else 0
+        progress.consecutive_skips = progress.consecutive_skips + 1 if failed else 0
         progress.steps += 1
-        self.loss = self.trouble = None
+        self.loss, self.cause, self.in_fp32 = None, None, False
         if progress.consecutive_skips >= self.config.max_consecutive_skips:
             count, progress.consecutive_skips = progress.consecutive_skips, 0
             raise journal.stop(
                 f"{count} steps in a row have failed (max_consecutive_skips), so the run stops here with its "
-                f"weights intact. The last time, {self.last_trouble or 'the gradients were not finite.'}"
+                f"weights intact. The last time, {self.last_cause}"
             )
         journal.step = progress.steps + 1

@@ -6,12 +6,15 @@ import dataclasses
 import math
 import statistics
 
+import torch
+
 from autoprec.config import AutoPrecConfig
 from autoprec.errors import name_some
 from autoprec.guard.journal import Journal
 from autoprec.planning.plan import Plan, describe, number, percent
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import Policy
+from autoprec.planning.profile import Profile
 from autoprec.planning.scale import MIN_SCALE, first_scale, fitting_scale
 from autoprec.planning.search import Search
 from autoprec.profiling.probe import Batch, Prober, Reference
@@ -23,7 +26,9 @@ SCALE_STEP = 16
 # Trials for one search, and for all searches of a run.
 _SEARCH_TRIALS = 11
 _ALL_TRIALS = 20
+# Multiples of the tolerance: an error above the first is no erratic batch, and one below the second is safe.
 _OUTLIER = 1.25
+_COMFORTABLE = 0.25
 
 
 @dataclasses.dataclass
@@ -68,13 +73,15 @@ class Tuner:
         first, scale = not self.progress.calibrated, self._scaler.get_scale()
         if self._scaler.scaling and not true_loss:
             scale = first_scale(self.plan, reference.profile, self._planner)[1]
-        fit = self.fit(prober, batch, reference, scale, calibrate=first)
-        if fit.obstacle is not None:
-            raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.obstacle}")
-        if self._config.tolerance is not None:
-            self._verify(prober, batch, reference, fit, self._config.tolerance)
+        if first or not self._already_fits(prober, batch, reference.profile):
+            fit = self.fit(prober, batch, reference, scale, calibrate=first)
+            if fit.obstacle is not None:
+                raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.obstacle}")
+            if self._config.tolerance is not None:
+                self._verify(prober, batch, reference, fit, self._config.tolerance)
+            scale = fit.scale
         if true_loss:
-            self.set_scale(fit.scale)
+            self.set_scale(fitting_scale(self.plan, reference.profile, scale, self._planner.headroom))
 
     def set_scale(self, scale: float) -> None:
         """Set the scale that warm-up has measured."""
@@ -131,7 +138,8 @@ class Tuner:
         return fit
 
     def adopt(self, prober: Prober, plan: Plan) -> None:
-        added = [entry for entry in plan.entries if entry not in self.plan.entries]
+        before = self.plan.policies
+        added = [entry for entry in plan.entries if entry.policy is not before.get(entry.module)]
         self.plan = plan
         prober.models.apply(plan.policies)
         if not added:
@@ -151,6 +159,22 @@ class Tuner:
         first, *others = prober.ranks.gather(self.plan)
         self.adopt(prober, first.widened(entry for plan in others for entry in plan.entries))
         self.diverged = False
+
+    def _already_fits(self, prober: Prober, batch: Batch, profile: Profile) -> bool:
+        """Spares a later batch its trial, if the plan was far within tolerance and the ranges are covered."""
+        tolerance, errors = self._config.tolerance, self.progress.errors
+        if tolerance is not None and not (errors and max(errors) <= tolerance * _COMFORTABLE):
+            return False
+        plan = self._planner.cover_products(self.plan, profile)
+        known = {layer.module for layer in plan.layers}
+        if plan.policies != self.plan.policies or any(m.flops and name not in known for name, m in profile.items()):
+            return False
+        if self._planner.has_hot_operations(profile):
+            in_fp16 = prober.sites_in_fp16(batch, plan.policies)
+            if self._planner.cover_operations(plan, profile, in_fp16) != plan:
+                return False
+        self.plan = with_ranges(plan, profile)
+        return True
 
     def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> None:
         progress = self.progress
@@ -175,7 +199,13 @@ class Tuner:
         with self._journal.progress("searching", budget) as bar:
 
             def measure(plan: Plan) -> float:
-                error = prober.trial(batch, reference, plan.policies, fit.scale, traced=False).error
+                try:
+                    error = prober.trial(batch, reference, plan.policies, fit.scale, traced=False).error
+                except torch.OutOfMemoryError:
+                    # Such a plan could not train either. Other ranks, though, would be left waiting.
+                    if prober.ranks.size > 1:
+                        raise
+                    error = math.inf
                 progress.trials_used += 1
                 bar.set_postfix_str(f"error {percent(error)}", refresh=False)
                 bar.update()

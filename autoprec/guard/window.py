@@ -167,8 +167,9 @@ class Window:
         if self._failed(losses):
             self._drop_all("it fails only with this step's dropout masks or together with the step's other batches.")
             return []
-        run.trouble = f"step {run.journal.step} had to run in fp32: {obstacle or 'no plan or scale kept it finite.'}"
-        run.journal.warn("fp32_step", run.trouble)
+        run.in_fp32 = True
+        run.cause = f"step {run.journal.step} had to run in fp32: {obstacle or 'no plan or scale kept it finite.'}"
+        run.journal.warn("fp32_step", run.cause)
         return losses
 
     def _drop_if_unlabelled(self) -> None:

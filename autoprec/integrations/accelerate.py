@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 import torch._functorch.config
-from accelerate import Accelerator
 from torch import nn
 
 from autoprec.config import AutoPrecConfig, ConfigSource, config_from_environment, load_config
 from autoprec.engine import AutoPrec, Host
 from autoprec.errors import AutoPrecError
-from autoprec.integrations.calls import CallGuard, GenerateGuard
+from autoprec.integrations.calls import CallGuard, guard_generation
 from autoprec.integrations.managed import ManagedAccelerator, following, is_set, refuse, shard_on_cpu
-from autoprec.runtime.models import unwrap
 
 
 class AutoPrecPlugin:
@@ -38,11 +36,12 @@ class AutoPrecAccelerator(ManagedAccelerator):
         if getattr(kwargs.get("fsdp_plugin"), "fsdp_version", 2) != 2:
             raise refuse("FSDP1")
         plugin = autoprec_plugin or AutoPrecPlugin()
-        Accelerator.__init__(self, *args, **kwargs)
+        super().__init__(*args, **kwargs)
         shard_on_cpu(self, kwargs.get("fsdp_plugin"))
         self.take_over()
         self._autoprec_config = following(plugin.config, self.mixed_precision)
         self._autoprec_models: list[nn.Module] = []
+        self._autoprec_guards = contextlib.ExitStack()
         # Warm-up runs backward twice through one graph, which torch.compile refuses for donated buffers.
         torch._functorch.config.donated_buffer = False
 
@@ -107,6 +106,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     def free_memory(self, *objects: Any) -> Any:
         """Also ends the run: what is prepared next starts a new one."""
         self._autoprec_engine, self._autoprec_models = None, []
+        self._autoprec_guards.close()
         self.take_over()
         return super().free_memory(*objects)
 
@@ -124,9 +124,8 @@ class AutoPrecAccelerator(ManagedAccelerator):
         if model in self._autoprec_models:
             return
         self._autoprec_models.append(model)
-        CallGuard(model, lambda: self.autoprec)
-        if hasattr(type(unwrap(model)), "generate"):
-            GenerateGuard(unwrap(model), lambda: self.autoprec)
+        self._autoprec_guards.enter_context(CallGuard(model, lambda: self.autoprec))
+        self._autoprec_guards.enter_context(guard_generation(model, lambda: self.autoprec))
         engine = super().engine()
         if engine is not None:
             engine.add_model(model)

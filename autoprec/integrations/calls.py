@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -127,11 +127,10 @@ class GenerateGuard(_Guard):
         return outputs
 
 
-@contextlib.contextmanager
-def generation_guarded(model: nn.Module, engine: AutoPrec) -> Iterator[None]:
+def guard_generation(model: nn.Module, engine: Callable[[], AutoPrec]) -> contextlib.AbstractContextManager[None]:
+    """Guards `generate`, if the model has it, until the returned context is left."""
     model = unwrap(model)
-    with GenerateGuard(model, lambda: engine) if hasattr(type(model), "generate") else contextlib.nullcontext():
-        yield
+    return GenerateGuard(model, engine) if hasattr(type(model), "generate") else contextlib.nullcontext()
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:

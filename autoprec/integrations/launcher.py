@@ -48,7 +48,9 @@ def _patch() -> list[type]:
         if issubclass(cls, ManagedAccelerator) or sys._getframe(1).f_globals["__name__"] == "transformers.trainer":
             return object.__new__(cls)
         made.append(cls)
-        own = AutoPrecAccelerator if cls is accelerate.Accelerator else type(cls.__name__, (cls, AutoPrecAccelerator), {})
+        own = (
+            AutoPrecAccelerator if cls is accelerate.Accelerator else type(cls.__name__, (cls, AutoPrecAccelerator), {})
+        )
         return object.__new__(own)
 
     transformers.Trainer.__new__ = staticmethod(new_trainer)

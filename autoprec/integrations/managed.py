@@ -63,7 +63,10 @@ class ManagedAccelerator(Accelerator):
         return prepared
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        optimizers = [*(one for one in args if isinstance(one, torch.optim.Optimizer)), *self.scaler.optimizers]
+        optimizers = [
+            *(one for one in args if isinstance(one, torch.optim.Optimizer)),
+            *self.scaler.optimizers,
+        ]
         with contextlib.ExitStack() as stack:
             for model in (one for one in args if isinstance(one, nn.Module)):
                 # DDP and FSDP fix the parameters' dtypes as they wrap.
@@ -98,7 +101,11 @@ class ManagedAccelerator(Accelerator):
 
     def _check_distribution(self) -> None:
         plugin = getattr(self.state, "fsdp_plugin", None)
-        if self.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA):
+        if self.distributed_type in (
+            DistributedType.DEEPSPEED,
+            DistributedType.MEGATRON_LM,
+            DistributedType.XLA,
+        ):
             raise refuse(self.distributed_type.value)
         layout = self.parallelism_config
         if layout is not None and (layout.tp_enabled or layout.cp_enabled):

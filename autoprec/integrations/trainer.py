@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
 from accelerate import FullyShardedDataParallelPlugin
 from torch import nn
 from transformers import Seq2SeqTrainer, Trainer
@@ -19,7 +15,7 @@ from autoprec.config import ConfigSource, config_from_environment, load_config
 from autoprec.engine import AutoPrec, Host
 from autoprec.errors import AutoPrecError
 from autoprec.integrations import trainer_setup
-from autoprec.integrations.calls import generation_guarded
+from autoprec.integrations.calls import guard_generation
 from autoprec.integrations.managed import ManagedAccelerator, following, shard_on_cpu
 from autoprec.integrations.trainer_checkpoints import CheckpointMixin
 from autoprec.integrations.trainer_logs import LogMixin
@@ -108,7 +104,7 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         engine, stock = self.autoprec, super().prediction_step
 
         def predict(loss_only: bool = prediction_loss_only) -> Any:
-            with generation_guarded(self.model, engine):
+            with guard_generation(self.model, lambda: engine):
                 return stock(model, copy.copy(inputs), loss_only, *args, **kwargs)
 
         if self._generates_inputs():
@@ -116,7 +112,9 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
                 return predict()
         if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
             # The loss stands for the batch in a profile. Without one, the guard on `generate` does the work.
-            return engine.infer(predict, Batch(lambda: predict(True), inputs=inputs)) if "labels" in inputs else predict()
+            return (
+                engine.infer(predict, Batch(lambda: predict(True), inputs=inputs)) if "labels" in inputs else predict()
+            )
         return engine.infer(predict, Batch(predict, inputs=inputs))
 
     def _generates_inputs(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.errors import AutoPrecError
-from autoprec.guard.journal import logger
+from autoprec.guard.journal import Journal
 from autoprec.integrations.trainer_base import TrainerPart
 
 # Trainer writes this file last.
@@ -18,7 +18,7 @@ _LAST_FILE = "trainer_state.json"
 class CheckpointMixin(TrainerPart):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole(Path(self.args.output_dir))
+            resume_from_checkpoint = _last_whole(Path(self.args.output_dir), self.autoprec.journal)
         elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
             raise AutoPrecError(
                 f"{resume_from_checkpoint} is not a whole checkpoint: {_LAST_FILE} is missing or cut short. "
@@ -63,10 +63,10 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _last_whole(run: Path) -> str:
+def _last_whole(run: Path, journal: Journal) -> str:
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     for folder in sorted(found, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
         if _is_whole(folder):
             return str(folder)
-        logger.warning(f"autoprec: passing over {folder}, whose writing was cut short.")
+        journal.warn("resume", f"passing over {folder}, whose writing was cut short.")
     raise AutoPrecError(f"there is no whole checkpoint in {run} to resume from. Start without resuming.")

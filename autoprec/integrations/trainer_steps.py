@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autoprec.engine import AutoPrec
-from autoprec.integrations.calls import CallGuard, generation_guarded
+from autoprec.integrations.calls import CallGuard, guard_generation
 from autoprec.profiling.probe import Batch
 
 
@@ -41,9 +41,9 @@ class GuardedSteps:
             engine.count_from(trainer.state.global_step)
         # A user's own step may call the model itself. It is then guarded as an open loop is.
         self._guard = CallGuard(model, lambda: engine) if self._may_bypass_loss else None
-        with self._guard or contextlib.nullcontext(), generation_guarded(model, engine):
-            with intercepting_loss(trainer, self._loss):
-                loss: torch.Tensor = self._step(model, *args, **kwargs)
+        guarded = self._guard or contextlib.nullcontext()
+        with guarded, guard_generation(model, lambda: engine), intercepting_loss(trainer, self._loss):
+            loss: torch.Tensor = self._step(model, *args, **kwargs)
         window = engine.window
         if not trainer.accelerator.sync_gradients:
             if window is not None:

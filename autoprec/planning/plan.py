@@ -77,12 +77,15 @@ class Plan:
 
     def widened(self, entries: Iterable[Entry]) -> Plan:
         """This plan, with those of `entries` that are wider than what it has. An override stays."""
+
+        def weight(entry: Entry) -> tuple[int, float]:
+            # At one width, the reason with the higher peak is the one to show.
+            return width(entry.policy, self.dtype), entry.figures.get("peak", 0.0)
+
         merged = {entry.module: entry for entry in self.entries}
         for entry in entries:
             old = merged.get(entry.module)
-            if old is None or (
-                old.cause != "override" and width(entry.policy, self.dtype) > width(old.policy, self.dtype)
-            ):
+            if old is None or (old.cause != "override" and weight(entry) > weight(old)):
                 merged[entry.module] = entry
         return dataclasses.replace(self, entries=tuple(merged.values()))
 

@@ -87,6 +87,9 @@ class Planner:
             entries.append(Entry(name, policy, "overflow", reason, {"limit": FP16_MAX}))
         return plan.widened(entries)
 
+    def has_hot_operations(self, profile: Profile) -> bool:
+        return any(self._is_hot(module, site) for module in profile.values() for site in module.peaks)
+
     def remedy(self, module: ModuleProfile) -> Policy:
         """The cheapest policy with fp32's range."""
         return Policy.RESCALED if module.linear else Policy.BF16 if self.allow_bf16 else Policy.FP32

@@ -27,7 +27,10 @@ class Range:
     def merge(self, other: Range) -> Range:
         histogram = Counter(self.histogram) + Counter(other.histogram)
         return Range(
-            max(self.peak, other.peak), max(self.rms, other.rms), dict(histogram), self.samples + other.samples
+            max(self.peak, other.peak),
+            max(self.rms, other.rms),
+            dict(histogram),
+            self.samples + other.samples,
         )
 
     @property

@@ -103,12 +103,12 @@ class Prober:
         in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
         return Trial(finite, (math.sqrt(distance / size) if size else 0.0) if finite else math.inf, in_fp16)
 
+    def sites_in_fp16(self, batch: Batch, policies: Mapping[str, Policy]) -> list[Site]:
+        return self._union(list(self._traced(batch, policies, Trace()).in_fp16))
+
     def faults(self, batch: Batch, profile: Profile, policies: Mapping[str, Policy]) -> list[Site]:
         """The forward sites that overflow under `policies`, with dropout as in the run itself."""
-        trace = Trace(profile)
-        with self._quietly(dropout=True), self.models.trying(policies), self.watching(trace), trace:
-            batch.run()
-        return self._union(trace.faults())
+        return self._union(self._traced(batch, policies, Trace(profile), dropout=True).faults())
 
     def watch(self, batch: Batch, tracker: Tracker) -> None:
         """Run `batch` forward for `tracker` to see, in fp32, where no precision can be at fault."""
@@ -117,11 +117,6 @@ class Prober:
             # FSDP expects the backward pass once the forward pass has built a graph.
             if self.models.sharded:
                 self._backward(batch, outputs, 1.0)
-
-    @contextlib.contextmanager
-    def watching(self, tracker: Tracker) -> Iterator[None]:
-        with tracker.tracking(self.models), torch.no_grad() if self.models.sharded else _NOTHING:
-            yield
 
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
@@ -156,6 +151,13 @@ class Prober:
             first_nonfinite=recorder.first_nonfinite(),
             without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*(r[2] for r in results))),
         )
+
+    def _traced(self, batch: Batch, policies: Mapping[str, Policy], trace: Trace, dropout: bool = False) -> Trace:
+        # FSDP would wait for the backward pass of a graph. Elsewhere the loss may need one, as a penalty does.
+        graph = torch.no_grad() if self.models.sharded else _NOTHING
+        with self._quietly(dropout), self.models.trying(policies), trace.tracking(self.models), graph, trace:
+            batch.run()
+        return trace
 
     def _trained(self, batch: Batch) -> list[torch.Tensor]:
         return [weight for weight in self.parameters() if weight.requires_grad] if batch.trains else []

@@ -39,9 +39,7 @@ class Finding:
     @property
     def explanation(self) -> str:
         if self.error is None:
-            return (
-                f"Plain {self.dtype} autocast gives NaN or an overflow error, which no loss scale prevents."
-            )
+            return f"Plain {self.dtype} autocast gives NaN or an overflow error, which no loss scale prevents."
         error = f"gradient error against fp32 is {percent(self.error)}"
         if self.verdict is Verdict.OVERFLOWS:
             return f"Values overflow under plain {self.dtype} autocast, and the model hides it. The {error}."
@@ -53,15 +51,11 @@ class Finding:
         if self.plan is None:
             return "No plan that was tried keeps the values finite. Train in another format."
         if self.verdict is not Verdict.OK:
-            return (
-                "This plan fixes it:" if self.fixed else "The best plan found is still above the tolerance:"
-            )
+            return "This plan fixes it:" if self.fixed else "The best plan found is still above the tolerance:"
         if not self.plan.entries:
             return None
         peak = max(entry.figures.get("peak", 0.0) for entry in self.plan.entries)
-        near = (
-            f"A value reaches {number(peak)} of fp16's {number(FP16_MAX)}" if peak else "Little room is left"
-        )
+        near = f"A value reaches {number(peak)} of fp16's {number(FP16_MAX)}" if peak else "Little room is left"
         return f"{near}, so other data or further training may go out of range. This plan adds a margin:"
 
 

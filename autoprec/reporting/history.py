@@ -68,9 +68,7 @@ def read_run(path: Path) -> History:
     if not (has_plan or has_events):
         inside = sorted(str(found.parent) for found in folder.glob(f"*/{PLAN_FILE}"))
         advice = f"Runs inside it: {name_some(inside)}." if inside else "Give the output folder of a run."
-        raise AutoPrecError(
-            f"{folder} holds no autoprec run: it has no {PLAN_FILE} or {EVENTS_FILE}. {advice}"
-        )
+        raise AutoPrecError(f"{folder} holds no autoprec run: it has no {PLAN_FILE} or {EVENTS_FILE}. {advice}")
 
     log = _Log()
     if not has_plan:
@@ -148,11 +146,7 @@ def _parse(line: str, path: Path) -> dict[str, Any] | None:
             f"{EVENTS_VERSION}. Upgrade autoprec to see this run."
         )
     step = record.get("step")
-    return (
-        record
-        if type(step) is int and 0 <= step < _MAX_STEP and isinstance(record.get("kind"), str)
-        else None
-    )
+    return record if type(step) is int and 0 <= step < _MAX_STEP and isinstance(record.get("kind"), str) else None
 
 
 def _finite(value: object) -> float | None:

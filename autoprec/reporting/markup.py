@@ -14,9 +14,7 @@ class Markup(str):
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
     """An element. In attribute names, `class_` is `class` and `text_anchor` is `text-anchor`."""
-    spelt = "".join(
-        f' {key.strip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items()
-    )
+    spelt = "".join(f' {key.strip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
     return Markup(f"<{name}{spelt}>{joined(children)}</{name}>")
 
 

@@ -56,9 +56,7 @@ def _page(title: str, subtitle: str, parts: Iterable[Markup]) -> str:
 
 
 def _cards(facts: Mapping[str, str]) -> Markup:
-    return tag(
-        "dl", *(tag("div", tag("dt", key), tag("dd", text)) for key, text in facts.items()), class_="cards"
-    )
+    return tag("dl", *(tag("div", tag("dt", key), tag("dd", text)) for key, text in facts.items()), class_="cards")
 
 
 def _verdict(finding: Finding) -> Markup:
@@ -118,17 +116,11 @@ def _range_table(layers: Sequence[Layer]) -> Markup:
 
 
 def _plan(plan: Plan) -> Iterator[Markup]:
-    error = (
-        ""
-        if plan.gradient_error is None
-        else f" Gradient error against fp32: {percent(plan.gradient_error)}."
-    )
+    error = "" if plan.gradient_error is None else f" Gradient error against fp32: {percent(plan.gradient_error)}."
     yield tag("p", f"{plan_headline(plan)}.{error}")
     groups: dict[tuple[str, Policy, str], list[Entry]] = {}
     # The entry with the largest figure speaks for its group.
-    for entry in sorted(
-        plan.entries, key=lambda entry: max(entry.figures.values(), default=0.0), reverse=True
-    ):
+    for entry in sorted(plan.entries, key=lambda entry: max(entry.figures.values(), default=0.0), reverse=True):
         groups.setdefault((role(entry.module), entry.policy, entry.cause), []).append(entry)
     rows = [
         (

@@ -61,9 +61,7 @@ def _finding_lines(finding: Finding) -> list[str]:
 
 def _plan_lines(plan: Plan) -> list[str]:
     # Before the layout is made, or a line break in a name would pass for one of its own.
-    entries = [
-        dataclasses.replace(e, module=printable(e.module), reason=printable(e.reason)) for e in plan.entries
-    ]
+    entries = [dataclasses.replace(e, module=printable(e.module), reason=printable(e.reason)) for e in plan.entries]
     rows = str(dataclasses.replace(plan, entries=tuple(entries))).split("\n")[1:]
     error = [] if plan.gradient_error is None else [rows.pop()]
     rows = shortened([row.strip() for row in rows], _MAX_PLAN_LINES, "groups of modules; --html shows all")

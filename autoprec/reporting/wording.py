@@ -26,9 +26,7 @@ def folded(names: Iterable[str], limit: int) -> list[str]:
 
 
 def shortened(lines: list[str], limit: int, what: str) -> list[str]:
-    return (
-        lines if len(lines) <= limit else [*lines[: limit - 1], f"and {len(lines) - limit + 1:,} more {what}"]
-    )
+    return lines if len(lines) <= limit else [*lines[: limit - 1], f"and {len(lines) - limit + 1:,} more {what}"]
 
 
 def plan_headline(plan: Plan) -> str:

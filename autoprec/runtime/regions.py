@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -147,33 +147,33 @@ class _Resolver:
         fast = self.setting.fast
         kind = linear_kind(module) if _has_own_forward(module) else None
         policy = self._policy(module, kind, outer)
-        # bitsandbytes would round a trainable bias in place.
-        own_product = policy is Policy.RESCALED or (
-            is_quantized(module)
-            and (
-                module in self.policies
-                or policy is Policy.FP32
-                or (self.setting.measuring and kind == "8bit")
-                or getattr(module.bias, "requires_grad", False)
-            )
-        )
+        product = kind if self._needs_own_product(module, kind, policy) else None
+        wide = product is None and (policy is not fast or fast is Policy.FP32)
+        weights = _shown(module) if wide else _slots(*_with_base(module)) if outer is not fast else ()
+        if self.setting.measuring and fast is Policy.FP32:
+            # The reference pass upcasts operation by operation, but a convolution checks its bias before.
+            weights = tuple(slot for slot in weights if slot[1] == "bias")
         # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
         entry_point = root or hasattr(type(module), "main_input_name")
-        # The fp32 reference pass upcasts for itself, one operation at a time.
-        upcasts = policy is not fast or (fast is Policy.FP32 and not self.setting.measuring)
-        if entry_point or own_product or policy is not outer or (upcasts and _halves(module)):
-            wide = upcasts and not own_product
-            self.specs[module] = Spec(
-                self.setting,
-                policy,
-                wide,
-                fp32_outputs=policy is not fast or outer is not fast or (root and self.setting.fp32_outputs),
-                entry_point=entry_point,
-                product=kind if own_product else None,
-                weights=_shown(module) if wide else _halves(*_with_base(module)) if outer is not fast else (),
-            )
+        looks_up = wide and isinstance(module, nn.Embedding)
+        if entry_point or product or policy is not outer or (wide and _dtypes(weights) & {*HALVES}) or looks_up:
+            fp32_outputs = wide or policy is not fast or outer is not fast or (root and self.setting.fp32_outputs)
+            self.specs[module] = Spec(self.setting, policy, wide, fp32_outputs, entry_point, product, weights)
         for child in _children(module):
             self._visit(child, policy)
+
+    def _needs_own_product(self, module: nn.Module, kind: str | None, policy: Policy) -> bool:
+        if not is_quantized(module):
+            return policy is Policy.RESCALED
+        compute = getattr(module, "compute_dtype", None)
+        return (
+            module in self.policies
+            or policy is Policy.FP32
+            or (compute in HALVES and compute is not DTYPES[policy])
+            or (kind == "8bit" and self.setting.measuring)
+            # bitsandbytes would round a trainable bias in place.
+            or getattr(module.bias, "requires_grad", False)
+        )
 
     def _policy(self, module: nn.Module, kind: str | None, outer: Policy) -> Policy:
         fast = self.setting.fast
@@ -181,7 +181,7 @@ class _Resolver:
         if policy is not None:
             return Policy.FP32 if policy is Policy.RESCALED and kind is None else policy
         # Weights in the other 16-bit format would leak it into operations that refuse the mix.
-        if kind is None and any(getattr(owner, name).dtype != DTYPES[fast] for owner, name in _halves(module)):
+        if kind is None and _dtypes(_slots(module)) & {*HALVES} - {DTYPES[fast]}:
             return Policy.FP32
         if outer is fast or any(weight.ndim > 1 for weight in module.parameters()):
             return fast
@@ -204,14 +204,19 @@ def _has_own_forward(module: nn.Module) -> bool:
     return forward is None or getattr(forward, "__func__", None) is type(module).forward
 
 
-def _halves(*modules: nn.Module) -> tuple[upcast.Slot, ...]:
+def _slots(*modules: nn.Module) -> tuple[upcast.Slot, ...]:
+    """fp32 weights too, which the user may cast once the plan is in force."""
     return tuple(
         (module, name)
         for module in modules
         if not is_quantized(module)
         for name, weight in module.named_parameters(recurse=False)
-        if weight.dtype in HALVES
+        if weight.is_floating_point()
     )
+
+
+def _dtypes(slots: Iterable[upcast.Slot]) -> set[torch.dtype]:
+    return {getattr(*slot).dtype for slot in slots}
 
 
 def _with_base(module: nn.Module) -> list[nn.Module]:
@@ -221,8 +226,8 @@ def _with_base(module: nn.Module) -> list[nn.Module]:
 
 def _shown(module: nn.Module) -> tuple[upcast.Slot, ...]:
     # A lookup rounds nothing, so it is enough to widen its result.
-    own = () if isinstance(module, nn.Embedding) else _halves(module)
-    children = _halves(*(owner for child in module.children() for owner in _with_base(child)))
+    own = () if isinstance(module, nn.Embedding) else _slots(module)
+    children = _slots(*(owner for child in module.children() for owner in _with_base(child)))
     return own + tuple(slot for slot in children if getattr(*slot).numel() <= _MAX_SHOWN)
 
 

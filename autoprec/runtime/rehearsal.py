@@ -43,7 +43,7 @@ def rehearsal(device_type: str, fast: torch.dtype) -> Iterator[None]:
     if device_type != "cpu" or fast is torch.float32:
         yield
         return
-    with _holding(_fast_products), _holding(_cuda_rules if fast is torch.float16 else _mixed_norms):
+    with _holding(_either_format), _holding(_cuda_rules if fast is torch.float16 else _mixed_norms):
         yield
 
 
@@ -75,15 +75,24 @@ def _operators(names: str) -> Iterator[Any]:
         yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def _fast_products(library: torch.library.Library) -> None:
+def _either_format(library: torch.library.Library) -> None:
     for operator in _operators(PRODUCTS):
         native = torch.library.get_kernel(operator, "CPU")
         library.impl(operator, functools.partial(_product, operator, native), "CPU", with_keyset=True)
+    for operator in _operators(WITHOUT_RULE):
+        library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
+
+
+@functools.cache
+def _slow_dtypes() -> tuple[torch.dtype, ...]:
+    fast_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return (torch.float16,) if fast_bf16 else HALVES
 
 
 def _product(operator: Any, native: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
-    """fp16 operands, fp32 sums and an fp16 result: a tensor core's arithmetic."""
-    if args[0].dtype is not torch.float16 or args[1].dtype is not torch.float16:
+    """16-bit operands, fp32 sums and a 16-bit result: a tensor core's arithmetic."""
+    dtype = args[0].dtype
+    if dtype not in _slow_dtypes() or args[1].dtype is not dtype:
         return native.call_boxed(keyset, *args, **kwargs)
     in_place = operator is torch.ops.aten.addmm_.default
     target = args[0] if in_place else kwargs.pop("out", None)
@@ -93,8 +102,8 @@ def _product(operator: Any, native: Any, keyset: Any, *args: Any, **kwargs: Any)
         return target.resize_(result.shape).copy_(result)
     if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
         # The second result is the log of the softmax's denominator, which the kernel keeps in fp32.
-        return result[0].half(), result[1]
-    return cast(result, torch.float16, only=(torch.float32,))
+        return result[0].to(dtype), result[1]
+    return cast(result, dtype, only=(torch.float32,))
 
 
 def _cuda_rules(library: torch.library.Library) -> None:
@@ -106,8 +115,6 @@ def _cuda_rules(library: torch.library.Library) -> None:
     }
     for names, rule in rules.items():
         _install_rule(library, names, rule)
-    for operator in _operators(WITHOUT_RULE):
-        library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
 
 
 def _mixed_norms(library: torch.library.Library) -> None:

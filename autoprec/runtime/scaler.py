@@ -48,7 +48,8 @@ class LossScaler(torch.amp.GradScaler):
         self._round = _Round()
 
     def track(self, optimizer: Any) -> None:
-        while hasattr(optimizer, "optimizer"):
+        # accelerate's wrapper calls this scaler with the optimizer inside it.
+        while hasattr(optimizer, "gradient_state"):
             optimizer = optimizer.optimizer
         if optimizer in self.optimizers:
             return

@@ -97,9 +97,7 @@ def _tokenizer(is_decoder):
     samples = [str(path) for path in sorted((RECIPES / "samples").glob("*.jsonl"))]
     core.train(samples, TOKENS["vocab_size"], show_progress=False, special_tokens=["<pad>", "</s>", "<turn>"])
     if not is_decoder:
-        core.post_processor = tokenizers.processors.TemplateProcessing(
-            "$A </s>", special_tokens=[("</s>", 1)]
-        )
+        core.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer.from_str(core.to_str()),
         eos_token="</s>",

@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(
-    "words", [["--help"], ["train", "--help"], ["run", "--help"], ["train", "lora", "task=x"]]
-)
+@pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["run", "--help"], ["train", "lora", "task=x"]])
 def test_help_and_recipe_mistakes_wait_for_no_heavy_import(words):
     command = [sys.executable, "-X", "importtime", "-m", "autoprec", *words]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

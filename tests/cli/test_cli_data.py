@@ -130,10 +130,7 @@ def test_rows_with_an_empty_field_are_counted_and_left_out(tmp_path, capsys):
     hollow = ['{"text": "a"}', '{"text": null, "summary": "b"}', '{"text": " ", "summary": "b"}']
     path = saved(tmp_path, "rows.jsonl", "\n".join([*hollow, '{"text": NaN, "summary": "b"}', LINES]))
     assert read(path) == CLEAN
-    assert (
-        "skipped 4 rows with an empty or null field: line 1, line 2, line 3, line 4"
-        in capsys.readouterr().err
-    )
+    assert "skipped 4 rows with an empty or null field: line 1, line 2, line 3, line 4" in capsys.readouterr().err
 
 
 def test_quotes_in_a_tsv_file_that_does_not_quote_are_text(tmp_path):
@@ -154,9 +151,7 @@ def test_parquet_and_saved_datasets(tmp_path):
 
 
 def test_a_hub_name_gives_its_split_with_labels_by_name(monkeypatch):
-    features = datasets.Features(
-        text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"])
-    )
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
     rows = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, -1]}, features=features)
     hub = {("someone/reviews", "en"): datasets.DatasetDict(test=rows.select([1]), train=rows)}
     monkeypatch.setattr(datasets, "load_dataset", lambda *key: hub[key])
@@ -196,9 +191,7 @@ def test_a_large_file_is_never_whole_in_memory(tmp_path, name):
     path = saved(tmp_path, name, content[name]())
     tracemalloc.start()
     try:
-        seen = sum(
-            example["input"] == row["text"] for example in read_examples(str(path), TASKS["seq2seq"].layouts)
-        )
+        seen = sum(example["input"] == row["text"] for example in read_examples(str(path), TASKS["seq2seq"].layouts))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

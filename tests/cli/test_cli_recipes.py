@@ -159,9 +159,7 @@ def test_a_faulty_file_is_refused(text, cause):
     ],
 )
 def test_a_mistake_shows_before_any_download(autoprec, monkeypatch, words, cause):
-    monkeypatch.setattr(
-        transformers.AutoConfig, "from_pretrained", lambda *_, **__: pytest.fail("a download")
-    )
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda *_, **__: pytest.fail("a download"))
     result = autoprec("train", *words.split())
     assert (result.status, result.out) == (1, "")
     assert cause in result.err
@@ -184,7 +182,5 @@ def test_the_manuals_recipe_runs(autoprec, tiny):
     pytest.importorskip("trl")
     text = re.search(r"```yaml\n(.*?)```", (DOCS / "recipes.md").read_text(), re.DOTALL)[1]
     data = RECIPES / "samples/questions.jsonl"
-    result = autoprec(
-        "train", recipe_file(text), f"model={tiny('llama')}", f"data.path={data}", "training.max_steps=1"
-    )
+    result = autoprec("train", recipe_file(text), f"model={tiny('llama')}", f"data.path={data}", "training.max_steps=1")
     assert result.status == 0, result.err

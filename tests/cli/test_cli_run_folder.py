@@ -80,10 +80,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(train, interrupt, number
     assert "data.max_length was 256 and is 9" in train(steps, "data.max_length=9", "--resume").err
 
     assert train(steps, "--resume").status == 0
-    assert (
-        Path("runs/quickstart/model.safetensors").read_bytes()
-        == Path("unbroken/model.safetensors").read_bytes()
-    )
+    assert Path("runs/quickstart/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
 
 
 def test_a_second_ctrl_c_stops_at_once(train, interrupt):

@@ -45,9 +45,7 @@ def assert_learnt(result):
 
 
 def bare_recipe(task, model, data):
-    Path("bare.yaml").write_text(
-        f"task: {task}\nmodel: {model}\ndata: {{path: {data}}}\ntraining: {{fp16: true}}"
-    )
+    Path("bare.yaml").write_text(f"task: {task}\nmodel: {model}\ndata: {{path: {data}}}\ntraining: {{fp16: true}}")
     return "bare.yaml"
 
 
@@ -64,9 +62,7 @@ def test_a_bundled_recipe_learns_in_fp16(autoprec, tiny, name):
         pytest.importorskip("trl")
     model = tiny(STAND_INS[name])
     # A random model cannot generalize from four steps, so it is measured on rows that it trains on.
-    assert_learnt(
-        autoprec("train", name, f"model.name={model}", f"data.eval_path={recipe.data.path}", *SHORT)
-    )
+    assert_learnt(autoprec("train", name, f"model.name={model}", f"data.eval_path={recipe.data.path}", *SHORT))
     assert "fp16" in Path("out/autoprec_plan.json").read_text()
     weights = load_file(next(Path("out").glob("*model.safetensors")))
     assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
@@ -176,12 +172,8 @@ def test_quantization_uses_bitsandbytes_layers(tiny, bits, layer):
 
 def test_rows_cut_short_or_dropped_are_reported(tiny, jsonl, capsys):
     long = "tide " * 30
-    rows = [
-        {"prompt": prompt, "completion": answer} for prompt, answer in [("a", "b"), ("a", long), (long, "b")]
-    ]
-    trainer_for(
-        bare_recipe("causal_lm", tiny("llama"), jsonl(rows)), "data.max_length=16", "data.eval_size=0"
-    )
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in [("a", "b"), ("a", long), (long, "b")]]
+    trainer_for(bare_recipe("causal_lm", tiny("llama"), jsonl(rows)), "data.max_length=16", "data.eval_size=0")
     said = capsys.readouterr().err
     assert "dropped 1 of 3 training rows" in said
     assert "1 of 2 training rows cut short" in said
@@ -199,18 +191,14 @@ def test_rows_cut_short_or_dropped_are_reported(tiny, jsonl, capsys):
         pytest.param("reward", "bert", [{"chosen": [USER], "rejected": [WRONG]}], "no chat", marks=needs_trl),
     ],
 )
-def test_a_model_that_does_not_suit_is_refused_before_its_weights(
-    autoprec, tiny, jsonl, task, model, rows, cause
-):
+def test_a_model_that_does_not_suit_is_refused_before_its_weights(autoprec, tiny, jsonl, task, model, rows, cause):
     shutil.copytree(tiny(model), "hollow", ignore=shutil.ignore_patterns("*.safetensors"))
     result = autoprec("train", bare_recipe(task, "hollow", jsonl(rows * 2)))
     assert result.status == 1
     assert cause in result.err
 
 
-@pytest.mark.parametrize(
-    ("missing", "cause"), [("*.safetensors", "cannot load the model"), ("tok*", "tokenizer")]
-)
+@pytest.mark.parametrize(("missing", "cause"), [("*.safetensors", "cannot load the model"), ("tok*", "tokenizer")])
 def test_an_incomplete_model_folder_is_named(autoprec, tiny, missing, cause):
     shutil.copytree(tiny("t5"), "partial", ignore=shutil.ignore_patterns(missing))
     result = autoprec("train", "quickstart", "model.name=partial")
@@ -219,9 +207,7 @@ def test_an_incomplete_model_folder_is_named(autoprec, tiny, missing, cause):
 
 
 def test_a_metric_that_the_task_lacks_is_refused_before_training(autoprec, tiny):
-    result = autoprec(
-        "train", "quickstart", f"model.name={tiny('t5')}", "training.metric_for_best_model=rouge"
-    )
+    result = autoprec("train", "quickstart", f"model.name={tiny('t5')}", "training.metric_for_best_model=rouge")
     assert result.status == 1
     assert "this task measures: loss" in result.err
 

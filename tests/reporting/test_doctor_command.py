@@ -75,9 +75,7 @@ def test_each_kind_of_text_model_is_measured_with_its_own_head(kind, auto_class,
         (transformers.BertConfig(), "has no mask token"),
     ],
 )
-def test_a_model_that_cannot_be_measured_is_refused_before_its_weights_load(
-    config, message, tmp_path, capsys
-):
+def test_a_model_that_cannot_be_measured_is_refused_before_its_weights_load(config, message, tmp_path, capsys):
     status, out, err = doctor(capsys, saved(config, tmp_path, mask_token=None), "--json")
     assert (status, out) == (1, "")
     assert message in err

@@ -64,9 +64,7 @@ def report(tmp_path, capsys):
 def test_a_real_run_shows_its_plan_ranges_loss_and_events(tmp_path, report):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1))
     model[0].weight.data *= 1e5
-    engine = AutoPrec(
-        model, torch.optim.SGD(model.parameters(), 0.01), {"dtype": "fp16"}, output_dir=tmp_path
-    )
+    engine = AutoPrec(model, torch.optim.SGD(model.parameters(), 0.01), {"dtype": "fp16"}, output_dir=tmp_path)
     for factor in (1, 1, 1, float("nan"), 1):
         inputs = torch.randn(4, 8) * factor
         engine.backward(lambda inputs=inputs: model(inputs).square().mean())

@@ -92,9 +92,7 @@ def _value(cell: Any, column: str, allow_chat: bool) -> str | Messages | None:
     if not cell:
         return None
     if not _is_chat(cell):
-        raise ValueError(
-            f"{column!r} holds a {type(cell).__name__}, not text. Join it or choose another column."
-        )
+        raise ValueError(f"{column!r} holds a {type(cell).__name__}, not text. Join it or choose another column.")
     if not allow_chat:
         raise ValueError(f"{column!r} holds chat messages, which only the tasks sft, dpo and reward take.")
     messages = [_message(turn, column) for turn in cell]
@@ -106,13 +104,7 @@ def _value(cell: Any, column: str, allow_chat: bool) -> str | Messages | None:
 def _text(cell: Any) -> str | None:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
-    text = (
-        cell.decode()
-        if isinstance(cell, bytes)
-        else json.dumps(cell)
-        if isinstance(cell, bool)
-        else str(cell)
-    )
+    text = cell.decode() if isinstance(cell, bytes) else json.dumps(cell) if isinstance(cell, bool) else str(cell)
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -121,9 +113,7 @@ def _text(cell: Any) -> str | None:
 
 
 def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and all(
-        isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in cell
-    )
+    return isinstance(cell, list) and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in cell)
 
 
 def _messages_in_text(text: str, column: str) -> Any:
@@ -140,7 +130,5 @@ def _message(turn: dict[str, Any], column: str) -> dict[str, str]:
     speaker = (_text(turn.get("role", turn.get("from"))) or "").strip().lower()
     content = turn.get("content", turn.get("value"))
     if not speaker or isinstance(content, list | dict) or turn.get("tool_calls"):
-        raise ValueError(
-            f"each message of {column!r} needs a role and text content, with no images or tool calls."
-        )
+        raise ValueError(f"each message of {column!r} needs a role and text content, with no images or tool calls.")
     return {"role": _SPEAKERS.get(speaker, speaker), "content": _text(content) or ""}

@@ -40,9 +40,7 @@ def _unwrap(value: Any, layouts: Sequence[Layout]) -> list[Any] | None:
     if not isinstance(value, dict) or not value:
         return None
     if not find_layout(layouts, value):
-        lists = [
-            item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
-        ]
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if len(lists) == 1:
             return lists[0]
     if all(isinstance(column, dict) for column in value.values()):

@@ -85,11 +85,7 @@ def _load_dataset(source: str, path: Path, subset: str | None) -> Any:
         typed = sorted(file for file in path.rglob("*") if _suffix(file) in (".csv", ".tsv"))
         if typed:
             raise AutoPrecError(f"{source} is a folder of tables. Pass one of its files, such as {typed[0]}.")
-    what = (
-        f"cannot load the dataset in {source}"
-        if path.is_dir()
-        else f"{source} is not on disk, and the Hub says"
-    )
+    what = f"cannot load the dataset in {source}" if path.is_dir() else f"{source} is not on disk, and the Hub says"
     with explained(what, "Check data.path. A dataset with several subsets needs data.subset=NAME."):
         return datasets.load_dataset(str(path) if path.is_dir() else source, subset)
 
@@ -111,9 +107,7 @@ def _choose_split(dataset: Any, source: str, splits: Sequence[str]) -> Any:
 def _dataset_rows(dataset: Any) -> Rows:
     import datasets
 
-    labels = {
-        key: kind.names for key, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)
-    }
+    labels = {key: kind.names for key, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
     # Arrow's own rows leave images and audio undecoded, which is all that an unused column needs.
     batches = dataset.with_format("arrow").iter(batch_size=256)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):

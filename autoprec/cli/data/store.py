@@ -39,9 +39,7 @@ def load_splits(data: DataSection, layouts: Sequence[Layout], allow_chat: bool) 
     layouts = with_names(layouts, data.named_columns())
 
     def load(source: str, splits: Sequence[str]) -> datasets.Dataset:
-        return _store(
-            read_examples(source, layouts, splits=splits, subset=data.subset, allow_chat=allow_chat)
-        )
+        return _store(read_examples(source, layouts, splits=splits, subset=data.subset, allow_chat=allow_chat))
 
     train = load(data.path, [data.split or "train"])
     if data.eval_size == 0:

@@ -1,0 +1,95 @@
+"""The ways to take a training step that the benchmark compares. The learning rate is 0 in all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import prepare_model_for_kbit_training
+from torch import nn
+from transformers.debug_utils import DebugUnderflowOverflow
+
+from autoprec import AutoPrec
+from autoprec.runtime.rehearsal import rehearsal
+from benchmarks.workloads import Batch, Workload
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+NAMES = ("fp32", "stock fp16", "stock bf16", "stock, k-bit preparation", "DebugUnderflowOverflow", "autoprec")
+
+Inspect = Callable[[nn.Module], None]
+"""Gets the model while it holds the step's unscaled gradients, and is not timed."""
+
+
+class Stock:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, dtype: str) -> None:
+        self.model, self.optimizer, self._dtype = model, optimizer, DTYPES[dtype]
+        self._device = next(model.parameters()).device.type
+        # A scale that suits these models. From the default, stock spends its first steps getting here.
+        self._scaler = torch.amp.GradScaler(self._device, init_scale=256.0, enabled=dtype == "fp16")
+
+    def step(self, batch: Batch, inspect: Inspect) -> None:
+        with rehearsal(self._device, self._dtype):
+            with (
+                torch.autocast(self._device, self._dtype)
+                if self._dtype is not torch.float32
+                else contextlib.nullcontext()
+            ):
+                loss = self.model(**batch).loss
+            self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self.optimizer)
+        inspect(self.model)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        # Also after an overflow: a skipped update would make the step that fails look like the faster one.
+        self.optimizer.step()
+        self._scaler.update(256.0)
+        self.model.zero_grad()
+
+
+class Auto:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, workload: Workload) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.engine = AutoPrec(model, optimizer, {"dtype": workload.dtype, "tolerance": workload.tolerance})
+
+    def step(self, batch: Batch, inspect: Inspect) -> None:
+        self.engine.backward(lambda: self.model(**batch).loss)
+        inspect(self.model)
+        if not self.engine.step(max_grad_norm=1.0):
+            raise RuntimeError("autoprec lost a step")
+
+
+Method = Stock | Auto
+
+
+class _Debugger(DebugUnderflowOverflow):
+    """Pays for its checks on every module, and goes on where the original would stop the run."""
+
+    def analyse_variable(self, var: Any, ctx: str) -> None:
+        with contextlib.redirect_stdout(None):
+            super().analyse_variable(var, ctx)
+        self.detected_overflow = False
+
+
+def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload: Workload) -> Method | None:
+    """Methods share the trainable parameters and the optimizer, so that all fit in memory together."""
+    upcasts = name in ("fp32", "stock, k-bit preparation")
+    if name == "stock, k-bit preparation" and workload.weights == "fp32":
+        return None
+    kept = [w for w in model.parameters() if w.requires_grad or not upcasts or not w.is_floating_point()]
+    own = copy.deepcopy(model, {id(weight): weight for weight in kept})
+    if name == "autoprec":
+        return Auto(own, optimizer, workload)
+    if upcasts and workload.weights != "fp32":
+        trainable = [weight for weight in own.parameters() if weight.requires_grad]
+        prepare_model_for_kbit_training(own, use_gradient_checkpointing=False)
+        for weight in trainable:
+            weight.requires_grad_(True)
+    dtype = {"fp32": "fp32", "stock fp16": "fp16", "stock bf16": "bf16"}.get(name, workload.dtype)
+    for module in own.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype, module.support_avx512bf16_for_cpu = DTYPES[dtype], False
+    if name == "DebugUnderflowOverflow":
+        _Debugger(own)
+    return Stock(own, optimizer, dtype)

@@ -1,0 +1,104 @@
+"""What a benchmark runs: a model, and batches for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as tf
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+from autoprec.cli.data.examples import read_examples
+
+Batch = dict[str, torch.Tensor]
+RANDOM = "random-llama"
+SAMPLE = Path(__file__).parent.parent / "recipes" / "samples" / "summaries.jsonl"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    # A Hub name, or RANDOM for a model from a config, which needs no download.
+    model: str
+    # "fp32" trains every weight. "fp16" and "4bit" train LoRA over a frozen base.
+    weights: str = "fp32"
+    dtype: str = "fp16"
+    tolerance: float = 0.05
+    rows: int = 4
+    length: int = 96
+    layers: int = 4
+    width: int = 256
+
+    def __str__(self) -> str:
+        name = f"{RANDOM} {self.layers}x{self.width}" if self.model == RANDOM else self.model
+        adapter = "" if self.weights == "fp32" else f", {self.weights} + LoRA"
+        return f"{name}{adapter}, {self.dtype}" + (f", tolerance {self.tolerance}" if self.tolerance != 0.05 else "")
+
+    def load(self, device: str) -> nn.Module:
+        """In evaluation mode, which turns dropout off, so that gradients can be compared."""
+        torch.manual_seed(0)
+        with tempfile.TemporaryDirectory() as folder:
+            if self.model == RANDOM:
+                tf.AutoModelForCausalLM.from_config(self._random_config()).save_pretrained(folder)
+            model = self._pretrained(folder if self.model == RANDOM else self.model, device)
+        model.config.use_cache = False
+        if self.weights != "fp32":
+            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+            for name, weight in model.named_parameters():
+                if "lora_B" in name:
+                    weight.data.normal_(std=0.002)
+        return model.eval()
+
+    def batches(self, count: int, data: Path, columns: list[str], device: str) -> list[Batch]:
+        if self.model == RANDOM:
+            shape, generator = (count, self.rows, self.length), torch.Generator().manual_seed(0)
+            return [
+                {"input_ids": ids, "labels": ids} for ids in torch.randint(4096, shape, generator=generator).to(device)
+            ]
+        pairs = itertools.cycle(read_pairs(data, columns))
+        tokenizer = tf.AutoTokenizer.from_pretrained(self.model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        seq2seq = tf.AutoConfig.from_pretrained(self.model).is_encoder_decoder
+        batches = [
+            encode(tokenizer, list(itertools.islice(pairs, self.rows)), self.length, seq2seq) for _ in range(count)
+        ]
+        return [{key: value.to(device) for key, value in batch.items()} for batch in batches]
+
+    def _random_config(self) -> Any:
+        heads = {"num_attention_heads": self.width // 64, "num_key_value_heads": self.width // 64}
+        sizes = {"hidden_size": self.width, "intermediate_size": 3 * self.width, "vocab_size": 4096}
+        return tf.LlamaConfig(num_hidden_layers=self.layers, **heads, **sizes)
+
+    def _pretrained(self, source: str, device: str) -> Any:
+        options: dict[str, Any] = {"dtype": torch.float32 if self.weights == "fp32" else torch.float16}
+        if self.weights == "4bit":
+            options["quantization_config"] = tf.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float16
+            )
+        seq2seq = tf.AutoConfig.from_pretrained(source).is_encoder_decoder
+        auto = tf.AutoModelForSeq2SeqLM if seq2seq else tf.AutoModelForCausalLM
+        return auto.from_pretrained(source, device_map=device, **options)
+
+
+def filling_a_gpu(weights: str) -> Workload:
+    """A random model whose fp32 run, with the other methods' copies, takes about half of the GPU."""
+    layers = max(2, int(torch.cuda.get_device_properties(0).total_memory / 2**30 * 0.3))
+    return Workload(RANDOM, weights, rows=4, length=512, layers=layers, width=2048)
+
+
+def read_pairs(data: Path, columns: list[str]) -> list[tuple[str, str]]:
+    examples = read_examples(str(data), [{"input": columns[0], "target": columns[1]}])
+    return [(str(example["input"]), str(example["target"])) for example in examples]
+
+
+def encode(tokenizer: Any, pairs: list[tuple[str, str]], length: int, seq2seq: bool) -> Batch:
+    """A causal model reads the inputs alone. Targets get a third of the length."""
+    options = {"truncation": True, "padding": "max_length", "return_tensors": "pt"}
+    inputs = tokenizer([text for text, _ in pairs], max_length=length, **options)
+    targets = tokenizer([text for _, text in pairs], max_length=length // 3, **options) if seq2seq else inputs
+    labels = targets["input_ids"].masked_fill(targets["attention_mask"] == 0, -100)
+    return {"input_ids": inputs["input_ids"], "attention_mask": inputs["attention_mask"], "labels": labels}

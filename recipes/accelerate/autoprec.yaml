@@ -1,0 +1,11 @@
+# Settings for AutoPrecPlugin and `autoprec run`. These are the defaults; docs/configuration.md explains them.
+#
+#   AUTOPREC_CONFIG=recipes/accelerate/autoprec.yaml accelerate launch examples/accelerate_loop.py
+dtype: auto
+allow_bf16: auto
+warmup_steps: 3
+headroom: 4
+tolerance: 0.05
+overrides: {} # such as {lm_head: fp32}
+on_bad_batch: skip
+max_consecutive_skips: 20

@@ -1,0 +1,51 @@
+"""Prints the dtype that each operation gives under CUDA's autocast, from fake tensors on any build of torch."""
+
+import json
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+UNARY = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan sum norm prod
+    tanh sigmoid sqrt relu mean abs square"""
+OPERATIONS = {
+    **{name: lambda h, f, name=name: getattr(torch, name)(h) for name in UNARY.split()},
+    **{name: lambda h, f, name=name: getattr(F, name)(h) for name in ("softplus", "gelu", "silu", "normalize")},
+    **{
+        name: lambda h, f, name=name: getattr(torch, name)(h, -1)
+        for name in ("softmax", "log_softmax", "cumsum", "cumprod", "logsumexp")
+    },
+    "sum over a dimension": lambda h, f: h.sum(0),
+    "typed softmax": lambda h, f: h.softmax(-1, dtype=torch.float16),
+    "pow": lambda h, f: h**3,
+    "pow of tensors": lambda h, f: h**h,
+    "layer_norm": lambda h, f: F.layer_norm(h, (4,)),
+    "mixed layer_norm": lambda h, f: F.layer_norm(f, (4,), h.new_ones(4)),
+    "group_norm": lambda h, f: F.group_norm(h, 2),
+    "rms_norm": lambda h, f: F.rms_norm(h, (4,)),
+    "cosine_similarity": lambda h, f: F.cosine_similarity(h, h),
+    "linear": lambda h, f: F.linear(f, f),
+    "matmul": lambda h, f: h @ f,
+    "einsum": lambda h, f: torch.einsum("ij,ij->ij", f, f),
+    "mv": lambda h, f: torch.mv(f, f.new_ones(4)),
+    "addcmul": lambda h, f: torch.addcmul(h, h, f),
+    "dot": lambda h, f: torch.dot(h.flatten(), f.flatten()),
+    "cat": lambda h, f: torch.cat([h, f]),
+    "cat with bf16": lambda h, f: torch.cat([h, f.bfloat16()]),
+    "add": lambda h, f: h + f,
+}
+
+
+def dtypes(device):
+    half, full = (torch.ones(4, 4, dtype=dtype, device=device) for dtype in (torch.float16, torch.float32))
+    with torch.autocast(device, torch.float16):
+        return {name: str(operation(half, full).dtype) for name, operation in OPERATIONS.items()}
+
+
+if __name__ == "__main__":
+    with (
+        mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False),
+        FakeTensorMode(),
+    ):
+        print(json.dumps(dtypes("cuda")))
