@@ -128,9 +128,7 @@ class _Examination:
         # A format that passes needs no search, whatever one erratic batch says.
         config = dataclasses.replace(_DEFAULTS, tolerance=None) if verdict is Verdict.OK else _DEFAULTS
         scaler = LossScaler(self._prober.ranks, scaling=self._dtype is Policy.FP16)
-        # From all batches at once, so that each reason quotes its module's largest value.
-        start = _PLANNER.cover_products(self._stock, self._profile)
-        tuner = Tuner(start, config, _PLANNER, scaler, Journal(active=True, folder=None))
+        tuner = Tuner(self._stock, config, _PLANNER, scaler, Journal(active=True, folder=None))
         tuner.progress.warmup_left = len(self._cases)
         try:
             for batch, reference in self._cases:

@@ -212,8 +212,8 @@ class AutoPrec:
             with self.models.rehearsal():
                 yield
         except BaseException:
-            if self._window is not None:
-                self._window, window = None, self._window
+            window, self._window = self._window, None
+            if window is not None:
                 window.abandon()
             raise
 

@@ -24,6 +24,9 @@ PRETRAINED = [
     Workload("google/flan-t5-base"),
     Workload("EleutherAI/pythia-160m", length=64),
     Workload("EleutherAI/pythia-160m", dtype="bf16", length=64),
+]
+# These are there for their gradient error, and run beside fp32 and their own stock format only.
+FURTHER = [
     Workload("EleutherAI/pythia-160m", dtype="bf16", tolerance=0.1, length=64),
     Workload("google-t5/t5-small"),
     Workload("google-t5/t5-base"),
@@ -83,7 +86,10 @@ def _schedule(parts: list[str], names: list[str], rounds: int, device: str) -> l
         small = Workload(RANDOM, rows=2, length=64)
         sizes = (small, dataclasses.replace(small, layers=40), dataclasses.replace(small, length=640))
         schedule += [(workload, ["autoprec"], rounds) for workload in sizes]
-    return schedule + [(workload, names, rounds) for workload in PRETRAINED if "pretrained" in parts]
+    if "pretrained" in parts:
+        schedule += [(workload, names, rounds) for workload in PRETRAINED]
+        schedule += [(workload, [f"stock {workload.dtype}", "autoprec"], rounds) for workload in FURTHER]
+    return schedule
 
 
 def _machine(device: str) -> str:

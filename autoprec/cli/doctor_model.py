@@ -15,7 +15,7 @@ import transformers
 from autoprec.checkup import check_up
 from autoprec.cli.console import count, explained, note
 from autoprec.cli.doctor_text import Pair
-from autoprec.cli.models import load_model, load_model_config, load_tokenizer
+from autoprec.cli.models import is_causal, load_model, load_model_config, load_tokenizer
 from autoprec.cli.schema import ModelSection
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
@@ -73,7 +73,7 @@ def _kind(name: str, config: Any) -> tuple[str, _Feeder]:
     if config.is_encoder_decoder:
         if kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             return "AutoModelForSeq2SeqLM", _seq2seq_batch
-    elif kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+    elif not is_causal(config):
         return "AutoModelForMaskedLM", _masked_batch
     elif kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return "AutoModelForCausalLM", _causal_batch

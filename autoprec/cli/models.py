@@ -81,3 +81,10 @@ def _source(model: ModelSection) -> dict[str, Any]:
 
 def _advice(model: ModelSection) -> str:
     return "" if Path(model.name).is_dir() else _ADVICE
+
+
+def is_causal(config: Any) -> bool:
+    """transformers offers BERT as a causal model too. It would see the tokens that it is to predict."""
+    if config.is_encoder_decoder:
+        return False
+    return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False)

@@ -14,7 +14,7 @@ from autoprec.cli.console import explained, note
 from autoprec.cli.conversations import shape_for_trl
 from autoprec.cli.data.store import Splits
 from autoprec.cli.labels import find_labels, number_labels
-from autoprec.cli.models import DTYPES, load_model, load_model_config, load_tokenizer, quantization_options
+from autoprec.cli.models import DTYPES, is_causal, load_model, load_model_config, load_tokenizer, quantization_options
 from autoprec.cli.schema import Recipe
 from autoprec.cli.tasks import TASKS
 from autoprec.cli.tokenizing import report_dropped, tokenize
@@ -80,7 +80,7 @@ def _check_batches(args: Any, splits: Splits) -> None:
 def _check_model_kind(recipe: Recipe, config: Any) -> None:
     def fits(task: str) -> bool:
         auto_model = TASKS[task].auto_model
-        if auto_model == "AutoModelForCausalLM" and not _is_causal(config):
+        if auto_model == "AutoModelForCausalLM" and not is_causal(config):
             return False
         return type(config) in _MODEL_KINDS[auto_model] or auto_model in getattr(config, "auto_map", {})
 
@@ -90,13 +90,6 @@ def _check_model_kind(recipe: Recipe, config: Any) -> None:
             f"{recipe.model.name} is a {config.model_type} model, which cannot do the task {recipe.task}. "
             + (f"It can do: {others}." if others else "Choose a text model.")
         )
-
-
-def _is_causal(config: Any) -> bool:
-    """transformers offers BERT as a causal model too. It would see the tokens that it is to predict."""
-    if config.is_encoder_decoder:
-        return False
-    return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False)
 
 
 def _within_positions(recipe: Recipe, config: Any, tokenizer: Any) -> Recipe:

@@ -30,7 +30,8 @@ class _Pass:
     rewind: Restore
     loss: torch.Tensor
     # The factor between the loss and what the front end differentiated, such as 1 / accumulation steps.
-    weight: torch.Tensor | None = None
+    # It stays 0 if the loss was never differentiated.
+    weight: torch.Tensor | float = 0.0
     diagnosed: bool = False
     dropped: bool = False
 
@@ -81,7 +82,7 @@ class Window:
 
     def settle(self, reconnect: Callable[[], bool]) -> torch.Tensor:
         """Leave unscaled, finite gradients, and return the weighted loss: NaN if no batch was usable."""
-        self._passes = [entry for entry in self._passes if entry.weight is not None]
+        self._passes = [entry for entry in self._passes if isinstance(entry.weight, torch.Tensor)]
         try:
             if self._passes and reconnect():
                 self._replay()

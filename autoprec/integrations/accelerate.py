@@ -48,7 +48,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     @property
     def autoprec(self) -> AutoPrec:
         """The engine. It is made on first use, when the loop has prepared what it needs."""
-        engine = super().engine()
+        engine = self._autoprec_engine
         if engine is None:
             if not self._autoprec_models:
                 raise AutoPrecError("no model is prepared yet. Pass it through accelerator.prepare(...) first.")
@@ -114,7 +114,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     def _scaler_hidden(self, unless: bool = False) -> Iterator[None]:
         # autoprec's own file holds the scaler. `scaler.pt` is there for a stock fp16 run to resume from.
         scaler = self.scaler
-        vars(self)["scaler"] = scaler if unless else None
+        self.__dict__["scaler"] = scaler if unless else None
         try:
             yield
         finally:
@@ -126,7 +126,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
         self._autoprec_models.append(model)
         self._autoprec_guards.enter_context(CallGuard(model, lambda: self.autoprec))
         self._autoprec_guards.enter_context(guard_generation(model, lambda: self.autoprec))
-        engine = super().engine()
+        engine = self._autoprec_engine
         if engine is not None:
             engine.add_model(model)
             engine.prepare(training=False)

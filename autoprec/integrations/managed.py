@@ -40,9 +40,10 @@ class ManagedAccelerator(Accelerator):
     """Autocast comes from the model's regions, and the scaler is autoprec's."""
 
     scaler: LossScaler
+    _autoprec_engine: AutoPrec | None = None
 
     def engine(self) -> AutoPrec | None:
-        return getattr(self, "_autoprec_engine", None)
+        return self._autoprec_engine
 
     def take_over(self) -> None:
         """Call before any `prepare`: a prepared optimizer keeps the scaler that it finds."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 from typing import Any, TypeVar
 
@@ -25,6 +24,7 @@ from autoprec.profiling.probe import Batch
 from autoprec.runtime.models import unwrap
 
 T = TypeVar("T", bound=type)
+_subclasses: dict[type, Any] = {}
 
 
 class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
@@ -129,12 +129,13 @@ def with_autoprec(trainer_class: T) -> T:
             f"with_autoprec takes a subclass of transformers.Trainer, not {trainer_class!r}. "
             "Write with_autoprec(SFTTrainer)(model, ...)."
         )
-    return trainer_class if issubclass(trainer_class, _Mixin) else _subclass(trainer_class)
-
-
-@functools.cache
-def _subclass(trainer_class: Any) -> Any:
-    return type(f"AutoPrec{trainer_class.__name__}", (_Mixin, trainer_class), {"__module__": __name__})
+    if issubclass(trainer_class, _Mixin):
+        return trainer_class
+    if trainer_class not in _subclasses:
+        name = f"AutoPrec{trainer_class.__name__}"
+        _subclasses[trainer_class] = type(name, (_Mixin, trainer_class), {"__module__": __name__})
+    subclass: T = _subclasses[trainer_class]
+    return subclass
 
 
 AutoPrecTrainer = with_autoprec(Trainer)
