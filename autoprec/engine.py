@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import Setting
 from autoprec.runtime.scaler import LossScaler
 from autoprec.runtime.snapshot import Restore, Snapshots
+from autoprec.runtime.tensors import HALVES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,7 @@ class AutoPrec:
         self.scaler.set_scale(plan.loss_scale or self.scaler.get_scale())
         for one in optimizers:
             self.scaler.track(one)
-        self._weights: list[torch.Tensor] = []
+        self.scaler.weights, self._most_trainable = [], 0
         self._run = Run(self.config, self._new_prober(), self._tuner, self.scaler, self.journal)
         self.open_loop = OpenLoop(self._run)
         self.scaler.before_step, self.scaler.after_step = self._before_step, self._after_step
@@ -147,7 +149,7 @@ class AutoPrec:
             nn.utils.clip_grad_norm_(weights, max_grad_norm)
         for optimizer in self.scaler.optimizers:
             self.scaler.step(optimizer)
-        for weight in self._parameters():
+        for weight in self.scaler.everything():
             weight.grad = None
         self.scaler.update()
         return stepped
@@ -187,9 +189,9 @@ class AutoPrec:
     def prepare(self, training: bool) -> None:
         """Put the plan in force on the models as they are now. For training, upcast the master weights."""
         self.models.scan()
-        self._weights = list(self.models.named_parameters().values())
+        self.scaler.weights = list(self.models.named_parameters().values())
         if training:
-            master.upcast(self._parameters(), self.scaler.optimizers)
+            master.upcast(self.scaler.everything(), self.scaler.optimizers)
         for model in self.models.everyone:
             master.upcast_statistics(model)
         self._tuner.plan = self._settled(self.plan)
@@ -222,8 +224,9 @@ class AutoPrec:
         if self._warmed is None:
             self._warmed = set()
             # Another library may have cast the weights, or the user unfrozen some.
-            if self._started and master.upcast(self.scaler.parameters(), self.scaler.optimizers):
-                self._started = False
+            trainable = [weight for weight in self.scaler.everything() if weight.requires_grad]
+            if len(trainable) > self._most_trainable or any(weight.dtype in HALVES for weight in trainable):
+                self._started, self._most_trainable = False, max(len(trainable), self._most_trainable)
         if not self._started:
             self._start()
         if self.progress.warmup_left and key not in self._warmed:
@@ -256,9 +259,27 @@ class AutoPrec:
         self.scaler.decide(skip=self._run.lacks_gradients())
         return loss
 
+    def differentiate(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """A front end's backward pass. A loss with terms that no replay would have makes the loop an open one."""
+        if self._window is not None and self._window.accounts_for(loss):
+            self.scaler.scale(loss).backward(**kwargs)
+            return
+        self._window = None
+        if not loss.requires_grad and not self._reach_checked:
+            audit.check_reach(self._trainable(), set(map(id, self._trainable().values())), self.journal)
+        if self._warmed is None and self.progress.warmup_left:
+            self._warmed = {None}
+            self.journal.once(
+                "audit",
+                "no call of a prepared model led to this loss, so nothing is profiled or replayed. Call "
+                "model(...) itself, not its forward, a method or a part of it, and prepare the optimizer too.",
+                logging.WARNING,
+            )
+        self.open_loop.backward(loss, **kwargs)
+
     def guard(self, probe: Batch, together: bool, training: bool = False, first: bool = False) -> Forward:
         """Begin a pass whose outputs go to the user. `first` marks the first call of a further model."""
-        if not self._weights:
+        if not self.scaler.weights:
             self.prepare(training=False)
         forward = Forward(self._run, probe, together, training)
         if not training and (not self.progress.profiled or (first and self.progress.warmup_left)):
@@ -276,11 +297,8 @@ class AutoPrec:
         """False for a frozen teacher. With nothing to train at all, the audit should see the model."""
         return bool(self.scaler.optimizers) and (
             any(weight.requires_grad for weight in model.parameters())
-            or not any(weight.requires_grad for weight in self._parameters())
+            or not any(weight.requires_grad for weight in self.scaler.everything())
         )
-
-    def undone(self) -> AbstractContextManager[None]:
-        return self._run.prober.snapshots.undone()
 
     def count_from(self, steps: int) -> None:
         self.progress.steps, self.journal.step = steps, steps + 1
@@ -335,9 +353,10 @@ class AutoPrec:
         repaired = bool(missing) and audit.reconnect(self._run.prober, batch, missing, self.journal)
         if repaired:
             missing = self._run.prober.reference(batch).without_gradient
-        if true_loss or len(missing) == len(self._trainable()):
+        # What a stand-in loss misses says nothing. The first step's real gradients are checked instead.
+        if true_loss:
             audit.check_reach(self._trainable(), missing, self.journal)
-        self._reach_checked = True
+            self._reach_checked = True
         return repaired
 
     def _before_step(self) -> None:
@@ -353,9 +372,6 @@ class AutoPrec:
             if not self.progress.warmup_left:
                 self._tuner.show_plan()
         self._run.close_step(stepped)
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return list(dict.fromkeys([*self._weights, *self.scaler.parameters()]))
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
         return [(id(w.grad), w.grad._version) for w in self.scaler.parameters() if w.grad is not None]
@@ -374,4 +390,4 @@ class AutoPrec:
 
     def _new_prober(self) -> Prober:
         snapshots = Snapshots(self.models.everyone, self._host.snapshot)
-        return Prober(self.models, snapshots, self.scaler.ranks, self._parameters)
+        return Prober(self.models, snapshots, self.scaler.ranks, self.scaler.everything)

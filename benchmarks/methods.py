@@ -67,6 +67,9 @@ class _Debugger(DebugUnderflowOverflow):
     """Pays for its checks on every module, and goes on where the original would stop the run."""
 
     def analyse_variable(self, var: Any, ctx: str) -> None:
+        # The original fails on a boolean mask.
+        if isinstance(var, torch.Tensor) and var.dtype is torch.bool:
+            return
         with contextlib.redirect_stdout(None):
             super().analyse_variable(var, ctx)
         self.detected_overflow = False

@@ -16,6 +16,7 @@ import transformers as tf
 from support import engine_for, logged, loss_of, python, same_weights, trained, weights
 
 from autoprec import AutoPrecError
+from autoprec.cli import main
 from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.curves import StockTrainer
 
@@ -98,8 +99,10 @@ def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(tmp_path):
     assert same_weights(weights(resumed.model), weights(trained(MODELS["full"](), DATA, tmp_path / "whole").model))
 
 
-def test_version_1_files_still_open(tmp_path):
+def test_version_1_files_still_open(tmp_path, capsys):
     shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+    assert main(["report", str(tmp_path)]) == 0
+    assert "-100" in capsys.readouterr().out
     model = cases.mt5()
     engine = engine_for(model)
     engine.resume(tmp_path)

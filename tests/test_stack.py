@@ -104,7 +104,8 @@ def test_data_parallel_is_refused():
         AutoPrec(torch.nn.DataParallel(cases.causal()))
 
 
-def test_the_reference_avoids_an_attention_kernel_without_fp32(monkeypatch):
+@pytest.mark.parametrize("overrides", [{}, {"*.self_attn": "fp32"}])
+def test_fp32_avoids_an_attention_kernel_without_it(overrides, monkeypatch):
     def flash(module, query, *args, **kwargs):
         assert torch.is_autocast_enabled("cpu"), "this kernel has no fp32 form"
         return sdpa_attention_forward(module, query, *args, **kwargs)
@@ -113,7 +114,10 @@ def test_the_reference_avoids_an_attention_kernel_without_fp32(monkeypatch):
     model = cases.causal()
     exact = [fp32_gradients(model, BATCHES[:1])]
     model.config._attn_implementation_internal = "like_flash"
-    assert_like_fp32(autoprec_errors(model, BATCHES[:1], exact)[0])
+    found, engine = autoprec_errors(model, BATCHES[:1], exact, overrides=overrides)
+    assert_like_fp32(found)
+    assert model.config._attn_implementation == ("sdpa" if overrides else "like_flash")
+    engine.remove()
     assert model.config._attn_implementation == "like_flash"
 
 

@@ -17,8 +17,8 @@ from autoprec.runtime.snapshot import gradients_set_aside
 from autoprec.runtime.tensors import floats, local
 
 _NOT_FINITE = (
-    "the model's outputs are finite, but the loss computed from them, or its gradient, is not. Look for "
-    "labels that are all -100, the log of zero, a division by zero, or a CTC target longer than its frames."
+    "the loss, or its gradient at any scale, is not finite. Look for labels that are all -100, the log of zero, "
+    "a division by zero, a CTC target longer than its frames, or an overflow in code outside the model's call."
 )
 
 
@@ -34,26 +34,20 @@ class OpenLoop:
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         run, models = self._run, self._run.prober.models
-        careful = self.is_careful and not self.bad_batch
+        bad, self.bad_batch = self.bad_batch, False
+        # In warm-up, and in the step after an overflow, a backward pass counts only once it has proved finite.
+        careful = run.scaler.scaling and (bool(run.tuner.progress.warmup_left) or self._after_overflow)
         with models.rehearsal(), models.no_autocast():
-            if self.bad_batch:
-                # DDP and FSDP wait for this pass, so it runs, and its gradients are thrown away.
-                with run.prober.snapshots.undone(), gradients_set_aside(run.prober.parameters()):
-                    loss.backward(**kwargs)
-            elif careful and not self._find_scale(loss):
-                self.bad_batch = True
-                run.bad_batch(_NOT_FINITE)
+            if bad:
+                # DDP and FSDP wait for this pass, so it runs.
+                self._discarded(loss, **kwargs)
+            elif careful:
+                self._carefully(loss, kwargs)
             else:
                 run.scaler.scale(loss).backward(**kwargs)
                 self._losses.append(loss.detach())
-        if careful or self.bad_batch:
+        if bad or careful:
             self._average_gradients()
-        self.bad_batch = False
-
-    @property
-    def is_careful(self) -> bool:
-        """In warm-up, and in the step after an overflow, each backward pass is tried before it counts."""
-        return bool(self._run.tuner.progress.warmup_left) or self._after_overflow
 
     def check(self) -> None:
         """Decide the step."""
@@ -64,7 +58,7 @@ class OpenLoop:
             run.add_loss(sum(losses))
         if not all(map(math.isfinite, losses)):
             scaler.decide(skip=True)
-            run.bad_batch(_NOT_FINITE)
+            run.bad_batch(_NOT_FINITE, proven=False)
         elif run.lacks_gradients() or (run.cause and not losses):
             scaler.decide(skip=True)
         elif scaler.overflowed():
@@ -74,14 +68,31 @@ class OpenLoop:
             scale = f" The loss scale is now {number(scaler.get_scale())}." if scaler.scaling else ""
             run.journal.warn("scale", f"{run.cause} The step is skipped.{scale}", loss_scale=scaler.get_scale())
 
-    def _find_scale(self, loss: torch.Tensor) -> bool:
-        """Set a scale under which this loss's gradients are finite, with headroom. False if there is none."""
+    def _carefully(self, loss: torch.Tensor, kwargs: dict[str, Any]) -> None:
+        run = self._run
+        found = self._finite_gradients(loss, {**kwargs, "retain_graph": True})
+        if not (kwargs.get("retain_graph") or kwargs.get("create_graph")):
+            # Only a backward pass frees the activations, which would otherwise outlive the next forward pass.
+            self._discarded(loss * 0)
+        if found is None:
+            run.bad_batch(_NOT_FINITE, proven=False)
+            return
+        run.scaler.carry(1.0)
+        for weight, gradient in found.items():
+            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+        self._losses.append(loss.detach())
+
+    def _finite_gradients(self, loss: torch.Tensor, kwargs: Any) -> dict[torch.Tensor, torch.Tensor] | None:
+        """The true gradients, from a scale that holds them with headroom and is then kept. None if none does."""
         run, scaler = self._run, self._run.scaler
         scale, warming = scaler.get_scale(), bool(run.tuner.progress.warmup_left)
-        may_grow = scaler.scaling and warming and self._may_grow
+        may_grow, headroom = warming and self._may_grow, 2.0 ** math.floor(math.log2(run.config.headroom))
         while scale >= MIN_SCALE:
-            value, peak = self._try(loss, scale * run.config.headroom if scaler.scaling else 1.0)
-            if not math.isfinite(value) or not (math.isfinite(peak) or scaler.scaling):
+            gradients = self._discarded(loss.float() * (scale * headroom), **kwargs)
+            stored = floats([local(gradient.detach()) for gradient in gradients.values()])
+            ends = [end.abs().to(loss.device) for gradient in stored for end in torch.aminmax(gradient)]
+            value, peak = run.prober.ranks.mean([loss.sum(), torch.stack(ends).max() if ends else loss.new_zeros(())])
+            if not math.isfinite(value):
                 break
             if not math.isfinite(peak):
                 scale, may_grow = scale / SCALE_STEP, False
@@ -91,19 +102,21 @@ class OpenLoop:
             else:
                 self._may_grow = scale > STOCK_SCALE
                 (run.tuner if warming else scaler).set_scale(scale if peak else scaler.get_scale())
-                return True
-        return False
+                return {weight: gradient.div_(scale * headroom) for weight, gradient in gradients.items()}
+            gradients.clear()
+        return None
 
-    def _try(self, loss: torch.Tensor, scale: float) -> list[float]:
+    def _discarded(self, loss: torch.Tensor, **kwargs: Any) -> dict[torch.Tensor, torch.Tensor]:
+        """Runs backward without touching the accumulated gradients, and returns its own."""
         prober = self._run.prober
         with prober.snapshots.undone(), gradients_set_aside(prober.parameters()):
-            (loss.float() * scale).backward(retain_graph=True)
-            gradients = floats([local(w.grad) for w in prober.parameters() if w.grad is not None])
-            ends = [end.abs().to(loss.device) for gradient in gradients for end in torch.aminmax(gradient)]
-        return prober.ranks.mean([loss, torch.stack(ends).max() if ends else torch.zeros_like(loss)])
+            loss.backward(**kwargs)
+            # DDP may hand out views of its buckets, which the next pass overwrites.
+            found = {weight: weight.grad for weight in prober.parameters() if weight.grad is not None}
+            return {weight: g.clone() if g._base is not None else g for weight, g in found.items()}
 
     def _average_gradients(self) -> None:
-        """DDP reduces once for each forward pass, and that went to a pass whose gradients were discarded."""
+        """DDP reduces once for each forward pass, and that pass did not see the accumulated gradients."""
         prober = self._run.prober
         for wrapper in prober.models.ddp:
             weights = [weight for weight in wrapper.parameters() if weight.requires_grad]

@@ -35,10 +35,11 @@ class Run:
     def add_loss(self, loss: float) -> None:
         self.loss = (self.loss or 0.0) + loss
 
-    def bad_batch(self, cause: str, training: bool = True) -> None:
-        """Follow `on_bad_batch` for a batch that no precision can save."""
+    def bad_batch(self, cause: str, training: bool = True, proven: bool = True) -> None:
+        """Follow `on_bad_batch` for a batch that no plan can save. `proven` if it has failed in fp32."""
         batch = f"a batch of step {self.journal.step}" if training else "an evaluation batch"
-        message = f"{batch} fails in fp32 too, so precision is not the cause: {cause}"
+        verdict = "fails in fp32 too, so precision is not the cause" if proven else "fails outside the model"
+        message = f"{batch} {verdict}: {cause}"
         if self.config.on_bad_batch == "raise":
             raise self.journal.stop(message)
         if training:

@@ -32,6 +32,7 @@ class _Pass:
     # The factor between the loss and what the front end differentiated, such as 1 / accumulation steps.
     # It stays 0 if the loss was never differentiated.
     weight: torch.Tensor | float = 0.0
+    node: object = None
     diagnosed: bool = False
     dropped: bool = False
 
@@ -77,8 +78,21 @@ class Window:
         self._passes.append(entry)
         # A copy, which the caller may divide in place.
         loss = loss.clone() if loss.requires_grad else loss.clone().requires_grad_().clone()
+        entry.node = loss.grad_fn
         loss.register_hook(lambda seed: setattr(entry, "weight", seed / run.scaler.get_scale()))
         return loss
+
+    def accounts_for(self, loss: torch.Tensor) -> bool:
+        """Whether `loss` comes from this window's losses alone, so that a replay would give all its gradient."""
+        known, pending = {entry.node for entry in self._passes}, [loss.grad_fn]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in known:
+                if not node.next_functions:
+                    return False
+                known.add(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+        return True
 
     def settle(self, reconnect: Callable[[], bool]) -> torch.Tensor:
         """Leave unscaled, finite gradients, and return the weighted loss: NaN if no batch was usable."""

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from autoprec.engine import AutoPrec
-from autoprec.guard.forward import Forward
+from autoprec.guard.forward import Forward, attempt
 from autoprec.guard.open_loop import StandInLoss
-from autoprec.profiling.probe import Batch
+from autoprec.profiling.probe import Batch, is_broken
 from autoprec.runtime.models import unwrap
-from autoprec.runtime.tensors import map_tensors
+from autoprec.runtime.patching import replaced
+from autoprec.runtime.tensors import copied, map_tensors, to_host
 from autoprec.runtime.wrapper import Wrapper
 
 
@@ -32,12 +34,14 @@ class _Guard(Wrapper):
         state = {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
         return object.__new__, (Wrapper,), state
 
-    def _unguarded(self, function: Callable[[], Any]) -> Any:
-        before, _Guard.busy = _Guard.busy, True
-        try:
-            return function()
-        finally:
-            _Guard.busy = before
+    def _unguarded(self, args: Any, kwargs: Any) -> Any:
+        with replaced(_Guard, "busy", True):
+            return self.call_inner(*args, **kwargs)
+
+    @staticmethod
+    def _applies(args: Any, kwargs: Any) -> bool:
+        # A call that fills a cache cannot be repeated.
+        return not _Guard.busy and not any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
 
 
 class CallGuard(_Guard):
@@ -56,75 +60,84 @@ class CallGuard(_Guard):
         entered = self._enter(args, kwargs)
         if entered is None:
             return self.call_inner(*args, **kwargs)
-        forward, rehearsal = entered
+        forward, inputs, rehearsal = entered
         with rehearsal:
             try:
                 outputs = self.call_inner(*args, **kwargs)
             except RuntimeError as error:
                 outputs = error
-            return self._leave(forward, outputs, args, kwargs)
+            return self._leave(forward, outputs, inputs)
 
     @torch.compiler.disable
-    def _enter(self, args: Any, kwargs: Any) -> tuple[Forward, Any] | None:
-        if _Guard.busy:
+    def _enter(self, args: Any, kwargs: Any) -> tuple[Forward, Any, Any] | None:
+        if not self._applies(args, kwargs):
             return None
-        engine = self.engine()
-        # A call that fills a cache cannot be repeated.
-        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
-            return None
+        # The model may change its inputs in place.
+        engine, inputs = self.engine(), copied((args, kwargs))
 
         def call() -> Any:
             # A probe's backward pass must not run into, and free, the graph that made these inputs.
-            own_args, own_kwargs = map_tensors(_cut_off, (args, kwargs))
-            return self._unguarded(lambda: self.call_inner(*own_args, **own_kwargs))
+            return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
 
         training = torch.is_grad_enabled() and engine.trains(self.module)
         if training:
             loss = StandInLoss(kwargs.get("attention_mask"))
             engine.begin(Batch(lambda: loss(call())), self.module, lambda: loss.is_models_own)
         first, self._called = not self._called, True
-        return engine.guard(Batch(call), training, training, first), engine.models.rehearsal()
+        return engine.guard(Batch(call), training, training, first), inputs, engine.models.rehearsal()
 
     @torch.compiler.disable
-    def _leave(self, forward: Forward, outputs: Any, args: Any, kwargs: Any) -> Any:
-        outputs = forward.finish(outputs, lambda: self.call_inner(*args, **kwargs))
-        self.engine().open_loop.bad_batch |= forward.bad and forward.training
+    def _leave(self, forward: Forward, outputs: Any, inputs: Any) -> Any:
+        outputs = forward.finish(outputs, lambda: self._unguarded(*copied(inputs)))
+        if forward.training:
+            self.engine().open_loop.bad_batch = forward.bad
         return outputs
 
 
 class GenerateGuard(_Guard):
-    """Checks the prompts with one token first. Sampling from a NaN would kill a CUDA process."""
+    """Generates again, under a wider plan, if the prediction of any token overflows."""
 
     def __init__(self, module: nn.Module, engine: Callable[[], AutoPrec]) -> None:
         super().__init__(module, "generate", engine)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _Guard.busy:
+        if not self._applies(args, kwargs):
             return self.call_inner(*args, **kwargs)
-        engine = self.engine()
-        if not any(hasattr(value, "get_seq_length") for value in kwargs.values()):
-            with engine.undone():
-                self._unguarded(lambda: engine.infer(lambda: self._first_logits(args, kwargs), together=False))
+        engine, unstreamed = self.engine(), {key: value for key, value in kwargs.items() if key != "streamer"}
+        result, needed = None, 1
+
+        def generate() -> torch.Tensor:
+            nonlocal result, needed
+            result, broken = self._generate(args, kwargs, math.inf)
+            needed = broken.index(1) + 1 if any(broken) else needed
+            return torch.tensor(math.nan if any(broken) else 0.0)
+
+        def probe() -> torch.Tensor:
+            # Only as far as the first token that failed.
+            return torch.tensor(math.nan if any(self._generate(args, unstreamed, needed)[1]) else 0.0)
+
         with engine.models.rehearsal():
-            return self._unguarded(lambda: self.call_inner(*args, **kwargs))
+            engine.guard(Batch(probe), together=False).finish(attempt(generate), generate)
+        return result
 
-    def _first_logits(self, args: Any, kwargs: Any) -> list[Any]:
-        """Runs `generate` up to its first prediction, whatever the model's way of preparing for that."""
-        outputs: list[Any] = []
+    def _generate(self, args: Any, kwargs: Any, limit: float) -> tuple[Any, list[float]]:
+        """The result, and for each prediction up to `limit` whether it was broken."""
+        flags: list[torch.Tensor] = []
 
-        def stop(module: nn.Module, inputs: Any, output: Any) -> None:
-            outputs.append(output)
-            raise _Predicted
+        def check(module: nn.Module, inputs: Any, output: Any) -> None:
+            logits = output.get("logits") if isinstance(output, Mapping) else None
+            if logits is not None:
+                flags.append(is_broken(logits, logits.device))
+                # Sampling from a NaN would kill a CUDA process.
+                output["logits"] = logits.nan_to_num(0.0, 0.0, -math.inf)
+            if len(flags) >= limit:
+                raise _Enough
 
+        result = None
         predictor = getattr(self.module, "get_base_model", lambda: self.module)()
-        hook = predictor.register_forward_hook(stop)
-        try:
-            self.call_inner(*args, **{key: value for key, value in kwargs.items() if key != "streamer"})
-        except _Predicted:
-            pass
-        finally:
-            hook.remove()
-        return outputs
+        with predictor.register_forward_hook(check), contextlib.suppress(_Enough):
+            result = self._unguarded(args, kwargs)
+        return result, to_host(flags)
 
 
 def guard_generation(model: nn.Module, engine: Callable[[], AutoPrec]) -> contextlib.AbstractContextManager[None]:
@@ -134,8 +147,8 @@ def guard_generation(model: nn.Module, engine: Callable[[], AutoPrec]) -> contex
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().requires_grad_().clone() if tensor.requires_grad else tensor
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 
-class _Predicted(Exception):
+class _Enough(Exception):
     pass

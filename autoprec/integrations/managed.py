@@ -82,10 +82,13 @@ class ManagedAccelerator(Accelerator):
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         engine = self.engine()
-        if engine is None or engine.window is not None:
+        if engine is None:
             super().backward(loss, **kwargs)
-        else:
-            engine.open_loop.backward(loss / self.gradient_accumulation_steps, **kwargs)
+            return
+        engine.differentiate(loss / self.gradient_accumulation_steps, **kwargs)
+        # A loop that did not ask for fp16 expects no scale on its gradients.
+        if engine.window is None and self.mixed_precision != "fp16":
+            self.scaler.carry(1.0)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         self.scaler.unscale_()

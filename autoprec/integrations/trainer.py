@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from typing import Any, TypeVar
 
@@ -18,10 +17,12 @@ from autoprec.integrations.calls import guard_generation
 from autoprec.integrations.managed import ManagedAccelerator, following, shard_on_cpu
 from autoprec.integrations.trainer_checkpoints import CheckpointMixin
 from autoprec.integrations.trainer_logs import LogMixin
-from autoprec.integrations.trainer_steps import GuardedSteps, intercepting_loss, replaced
+from autoprec.integrations.trainer_steps import GuardedSteps, intercepting_loss
 from autoprec.integrations.trl import TrlMixin
 from autoprec.profiling.probe import Batch
 from autoprec.runtime.models import unwrap
+from autoprec.runtime.patching import replaced
+from autoprec.runtime.tensors import copied
 
 T = TypeVar("T", bound=type)
 _subclasses: dict[type, Any] = {}
@@ -103,19 +104,25 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
     ) -> Any:
         engine, stock = self.autoprec, super().prediction_step
 
-        def predict(loss_only: bool = prediction_loss_only) -> Any:
-            with guard_generation(self.model, lambda: engine):
-                return stock(model, copy.copy(inputs), loss_only, *args, **kwargs)
+        result = None
 
+        def predict(loss_only: bool = prediction_loss_only) -> Any:
+            nonlocal result
+            with guard_generation(self.model, lambda: engine):
+                result = stock(model, copied(inputs), loss_only, *args, **kwargs)
+            # Loss and predictions. The labels may hold NaN on purpose.
+            return result[:2]
+
+        generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         if self._generates_inputs():
             with intercepting_loss(self, lambda batch: engine.infer(batch.run, batch)):
-                return predict()
-        if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
-            # The loss stands for the batch in a profile. Without one, the guard on `generate` does the work.
-            return (
-                engine.infer(predict, Batch(lambda: predict(True), inputs=inputs)) if "labels" in inputs else predict()
-            )
-        return engine.infer(predict, Batch(predict, inputs=inputs))
+                predict()
+        elif generates and "labels" not in inputs:
+            predict()
+        else:
+            # Generation has its own guard, so the loss alone stands for such a batch in a profile.
+            engine.infer(predict, Batch(lambda: predict(prediction_loss_only or generates), inputs=inputs))
+        return result
 
     def _generates_inputs(self) -> bool:
         """As GRPO does, in a step that must therefore never be repeated."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +13,8 @@ from torch import nn
 from autoprec.engine import AutoPrec
 from autoprec.integrations.calls import CallGuard, guard_generation
 from autoprec.profiling.probe import Batch
+from autoprec.runtime.patching import replaced
+from autoprec.runtime.tensors import copied
 
 
 class GuardedSteps:
@@ -29,6 +30,7 @@ class GuardedSteps:
         # What Trainer has added to its logged loss for the batches that are not checked yet.
         self._reported: list[torch.Tensor] = []
         self._guard: CallGuard | None = None
+        self._open_loop = False
         owners = [cls for cls in type(trainer).__mro__ if "training_step" in vars(cls)]
         self._may_bypass_loss = any(not cls.__module__.startswith(("transformers.", "trl.")) for cls in owners)
 
@@ -45,6 +47,9 @@ class GuardedSteps:
         with guarded, guard_generation(model, lambda: engine), intercepting_loss(trainer, self._loss):
             loss: torch.Tensor = self._step(model, *args, **kwargs)
         window = engine.window
+        # The step has bypassed `compute_loss`, or added to it.
+        if window is None:
+            self._open_loop = self._may_bypass_loss = True
         if not trainer.accelerator.sync_gradients:
             if window is not None:
                 self._reported.append(loss := loss.nan_to_num(0.0, 0.0, 0.0))
@@ -57,7 +62,7 @@ class GuardedSteps:
         return total.nan_to_num(0.0, math.inf, -math.inf).to(loss.device) - sum(reported)
 
     def _loss(self, batch: Batch) -> Any:
-        if not torch.is_grad_enabled():
+        if self._open_loop or not torch.is_grad_enabled():
             return batch.run()
         self._may_bypass_loss = False
         if self._guard is not None:
@@ -77,8 +82,8 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
 
         def compute() -> Any:
             with replaced(trainer, "_computing_loss", True):
-                # A copy, as `compute_loss` may pop the labels.
-                result = compute_loss(model, copy.copy(inputs), *args, **kwargs)
+                # A copy, as `compute_loss` may pop the labels, or change a tensor in place.
+                result = compute_loss(model, copied(inputs), *args, **kwargs)
             if not (isinstance(result, tuple) and torch.is_grad_enabled()):
                 return result
             outputs[:] = result[1:]
@@ -91,15 +96,3 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
 
     with replaced(trainer, "compute_loss", intercept):
         yield
-
-
-@contextlib.contextmanager
-def replaced(trainer: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an instance attribute, which also gets ahead of a method that a subclass has overridden."""
-    own = {name: vars(trainer)[name]} if name in vars(trainer) else {}
-    vars(trainer)[name] = value
-    try:
-        yield
-    finally:
-        del vars(trainer)[name]
-        vars(trainer).update(own)

@@ -3,56 +3,69 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+
+from autoprec.runtime.patching import replaced, without_fused_encoders
+from autoprec.runtime.tensors import HALVES
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 @contextlib.contextmanager
-def without_dropout() -> Iterator[None]:
-    """CUDA draws other masks for other dtypes and attention kernels, so one seed would not make them equal.
+def alike_in_any_dtype() -> Iterator[None]:
+    """No dropout, and other noise drawn in fp32: one seed gives other numbers for another dtype or kernel.
 
     `model.eval()` is no way to do this: it also changes batch norm and turns checkpointing off.
     """
     attention = F.scaled_dot_product_attention
 
-    def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def attend(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         kwargs.pop("dropout_p", None)
-        return attention(*args[:4], *([0.0, *args[5:]] if len(args) > 4 else []), **kwargs)
+        # CUDA's one fp32 kernel with linear memory does not take grouped queries.
+        if kwargs.pop("enable_gqa", False):
+            key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+        return attention(query, key, value, *args[:1], *([0.0, *args[2:]] if len(args) > 1 else []), **kwargs)
 
     def keep(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return input
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(F, "scaled_dot_product_attention", attend))
+        stack.enter_context(replaced(F, "scaled_dot_product_attention", attend))
         for name in _DROPOUTS:
-            stack.enter_context(_replaced(F, name, keep))
+            stack.enter_context(replaced(F, name, keep))
+        for owner, names in ((torch.Tensor, ("uniform_", "normal_")), (torch, ("rand_like", "randn_like"))):
+            for name in names:
+                stack.enter_context(replaced(owner, name, _drawing_in_fp32(getattr(owner, name), name.endswith("_"))))
         yield
 
 
 @contextlib.contextmanager
-def true_fp32(modules: Iterable[nn.Module], device_type: str) -> Iterator[None]:
-    """No TF32, which has fp16's mantissa, and no FlashAttention, which has no fp32 kernel."""
+def true_fp32(device_type: str) -> Iterator[None]:
+    """No TF32, which has fp16's mantissa."""
     with contextlib.ExitStack() as stack:
-        if device_type == "cuda":
-            stack.enter_context(_replaced(torch.backends.cuda.matmul, "fp32_precision", "ieee"))
-        for module in modules:
-            config = vars(module).get("config")
-            if "flash" in str(getattr(config, "_attn_implementation_internal", "")):
-                stack.enter_context(_replaced(config, "_attn_implementation_internal", "sdpa"))
+        stack.enter_context(without_fused_encoders())
+        cudnn: Any = torch.backends.cudnn
+        switches = ((torch.backends.cuda.matmul, torch.backends.cuda.matmul), (cudnn, cudnn.conv))
+        for older, newer in switches if device_type == "cuda" else ():
+            # torch has two switches for this, and refuses to read the older one once the newer is in use.
+            try:
+                stack.enter_context(
+                    replaced(older, "allow_tf32", False) if older.allow_tf32 else contextlib.nullcontext()
+                )
+            except RuntimeError:
+                stack.enter_context(replaced(newer, "fp32_precision", "ieee"))
         yield
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+def _drawing_in_fp32(draw: Callable[..., torch.Tensor], in_place: bool) -> Callable[..., torch.Tensor]:
+    def drawn(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if input.dtype not in HALVES or "dtype" in kwargs:
+            return draw(input, *args, **kwargs)
+        values = draw(torch.empty_like(input, dtype=torch.float32), *args, **kwargs)
+        return input.copy_(values) if in_place else values.to(input.dtype)
+
+    return drawn

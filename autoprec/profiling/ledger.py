@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -39,12 +40,14 @@ class Ledger:
     def __init__(self) -> None:
         self._pending: list[torch.Tensor] = []
         self._size = 0
+        self._lock = threading.Lock()
         self._values = np.empty(0)
 
     def add(self, *tensors: torch.Tensor) -> int:
-        ticket = self._size
-        self._pending += tensors
-        self._size += sum(tensor.numel() for tensor in tensors)
+        with self._lock:
+            ticket = self._size
+            self._pending += tensors
+            self._size += sum(tensor.numel() for tensor in tensors)
         return ticket
 
     def add_extent(self, tensor: torch.Tensor) -> int:

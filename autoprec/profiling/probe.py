@@ -12,7 +12,7 @@ import torch
 
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Site, merge_profiles
-from autoprec.profiling.conditions import true_fp32, without_dropout
+from autoprec.profiling.conditions import alike_in_any_dtype, true_fp32
 from autoprec.profiling.ranges import RangeRecorder
 from autoprec.profiling.sketch import sketch
 from autoprec.profiling.trace import Trace, is_overflow_error
@@ -76,7 +76,9 @@ class Prober:
         try:
             return self._reference(batch, sensitivity, recompute=lean, offload=False)
         except torch.OutOfMemoryError:
-            pass
+            # The other ranks would not come along.
+            if self.ranks.size > 1:
+                raise
         # Outside the handler, whose traceback keeps the failed pass's tensors alive.
         return self._reference(batch, sensitivity, recompute=True, offload=True)
 
@@ -124,7 +126,7 @@ class Prober:
         models = self.models
         with (
             models.trying({}, fast=Policy.FP32, measuring=True),
-            true_fp32(models.names, models.setting.device_type),
+            true_fp32(models.setting.device_type),
             torch.compiler.set_stance("force_eager"),
         ):
             yield
@@ -141,7 +143,7 @@ class Prober:
             recorder.add_weight_gradients()
             gradients = sketch(parameters, self.ranks.device)
             missing = {index for index, weight in enumerate(parameters) if weight.grad is None}
-        broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.isfinite().all())
+        broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.square().sum().isfinite())
         recorder.ledger.settle()
         results = self.ranks.gather((recorder.profile(), bool(recorder.ledger.value(broken)), missing))
         return Reference(
@@ -178,7 +180,7 @@ class Prober:
             self.models.reduce_every_backward()
             stack.enter_context(self.snapshots.undone())
             stack.enter_context(gradients_set_aside(self.parameters()))
-            stack.enter_context(_NOTHING if dropout else without_dropout())
+            stack.enter_context(_NOTHING if dropout else alike_in_any_dtype())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.models.rehearsal())
             stack.enter_context(self.models.no_autocast())

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,12 +47,13 @@ class RangeRecorder(InFp32, Tracker):
         self._sensitivity = sensitivity
         self._records: dict[str, _Record] = {}
         self._sites: list[tuple[Site, int]] = []
-        self._measuring = False
+        # Under `device_map`, each device's backward pass has a thread of its own.
+        self._thread = threading.local()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_sharded(types):
             return NotImplemented
-        if self._measuring:
+        if getattr(self._thread, "measuring", False):
             return func(*args, **(kwargs or {}))
         output = run_in_fp32(func, args, kwargs or {})
         if self.in_forward and self.stack and computes(func):
@@ -148,11 +150,11 @@ class RangeRecorder(InFp32, Tracker):
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
-        self._measuring = True
+        self._thread.measuring = True
         try:
             yield
         finally:
-            self._measuring = False
+            self._thread.measuring = False
 
 
 class _Marginals:

@@ -53,6 +53,8 @@ class Models:
         self.modules: dict[str, nn.Module] = {}
         self.names: dict[nn.Module, str] = {}
         self.policies: Mapping[str, Policy] = {}
+        # Configs that were taken off FlashAttention, with what they had.
+        self._flash: list[tuple[Any, str]] = []
         self.add(model)
 
     def add(self, model: nn.Module, twin: bool = False) -> None:
@@ -62,6 +64,8 @@ class Models:
                 "nn.DataParallel is not supported: its replicas would call the original modules. "
                 "Pass the model itself, or use DDP through `torchrun` or `accelerate launch`."
             )
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise AutoPrecError("the model has lazy modules without weights. Run one forward pass through it first.")
         for wrapper in (model, getattr(model, "_orig_mod", None)):
             if isinstance(wrapper, nn.parallel.DistributedDataParallel) and wrapper not in self.ddp:
                 self.ddp.append(wrapper)
@@ -106,6 +110,8 @@ class Models:
         by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
         for model in self.everyone:
             regions.install(model, by_module, self.setting, briefly)
+        wide_attention = any(p is Policy.FP32 and hasattr(module, "is_causal") for module, p in by_module.items())
+        self._avoid_flash(wide_attention or self.setting.measuring or self.setting.fast is Policy.FP32)
 
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
@@ -121,6 +127,7 @@ class Models:
     def remove(self) -> None:
         for model in self.everyone:
             regions.remove(model)
+        self._avoid_flash(False)
 
     def autocast(self) -> torch.autocast:
         return regions.autocast(self.setting, self.setting.fast)
@@ -166,6 +173,18 @@ class Models:
             return plan
         layers = [dataclasses.replace(x, module=innermost.get(bare(x.module), x.module)) for x in plan.layers]
         return dataclasses.replace(plan, entries=tuple(entries.values()), layers=tuple(layers))
+
+    def _avoid_flash(self, avoid: bool) -> None:
+        """FlashAttention has no fp32 kernel, and its own dropout. SDPA stands in, for the masks' sake in all layers."""
+        config: Any
+        while self._flash:
+            config, kernel = self._flash.pop()
+            config._attn_implementation_internal = kernel
+        for module in self.names if avoid else ():
+            config = vars(module).get("config")
+            if "flash" in (kernel := str(getattr(config, "_attn_implementation_internal", ""))):
+                self._flash.append((config, kernel))
+                config._attn_implementation_internal = "sdpa"
 
     def _innermost(self) -> dict[str, str]:
         """For each bare name, the module that does its work: a PEFT layer's base layer, say."""

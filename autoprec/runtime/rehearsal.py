@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from autoprec.runtime.patching import without_fused_encoders
 from autoprec.runtime.tensors import HALVES, cast
 
 # CUDA's lists in ATen/autocast_mode.h, less the operations that a CPU already treats alike.
@@ -43,7 +44,8 @@ def rehearsal(device_type: str, fast: torch.dtype) -> Iterator[None]:
     if device_type != "cpu" or fast is torch.float32:
         yield
         return
-    with _holding(_either_format), _holding(_cuda_rules if fast is torch.float16 else _mixed_norms):
+    rules = _cuda_rules if fast is torch.float16 else _mixed_norms
+    with _holding(_either_format), _holding(rules), without_fused_encoders():
         yield
 
 
@@ -109,6 +111,8 @@ def _product(operator: Any, native: Any, keyset: Any, *args: Any, **kwargs: Any)
 def _cuda_rules(library: torch.library.Library) -> None:
     rules = {
         IN_FP32: _fp32,
+        # A CPU has no fp16 kernel for its fused LSTM.
+        "mkldnn_rnn_layer": _fp32,
         IN_FP32_UNLESS_TYPED: _fp32_unless_typed,
         IN_FAST_FORMAT: _fast_format,
         IN_WIDEST: _widest,

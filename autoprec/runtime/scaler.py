@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from autoprec.errors import AutoPrecError
 from autoprec.planning.scale import MAX_SCALE, MIN_SCALE, STOCK_SCALE
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import local
@@ -38,6 +39,8 @@ class LossScaler(torch.amp.GradScaler):
         # False in a bf16 or fp32 run, which needs the check but no scale.
         self.scaling = scaling
         self.optimizers: list[torch.optim.Optimizer] = []
+        # The models' parameters. One that no optimizer holds still counts when gradients are clipped.
+        self.weights: list[torch.Tensor] = []
         # Called before the check of a step that nobody has checked yet, and after each step with its fate.
         self.before_step: Callable[[], object] = self.overflowed
         self.after_step: Callable[[bool], None] = lambda stepped: None
@@ -53,13 +56,17 @@ class LossScaler(torch.amp.GradScaler):
             optimizer = optimizer.optimizer
         if optimizer in self.optimizers:
             return
+        known = set(self.everything())
         self.optimizers.append(optimizer)
         if self._round.checks is not None:
-            self._round.checks += _unscale(_gradients([optimizer]), self._used)
+            self._round.checks += _unscale(_gradients(w for w in self.parameters() if w not in known), self._used)
             self._round.skip = self._round.skip or None
 
     def parameters(self) -> list[torch.Tensor]:
         return list(dict.fromkeys(_parameters(self.optimizers)))
+
+    def everything(self) -> list[torch.Tensor]:
+        return list({id(weight): weight for weight in (*self.weights, *_parameters(self.optimizers))}.values())
 
     def get_scale(self) -> float:
         return self._value if self.scaling else 1.0
@@ -71,20 +78,25 @@ class LossScaler(torch.amp.GradScaler):
     def scale(self, outputs: Any) -> Any:
         """Scale a loss. Gradients that are already there get the same factor, so that they add up."""
         value = self.get_scale()
-        if value != self._carried and (gradients := _gradients(self.optimizers)):
-            torch._foreach_mul_(gradients, value / self._carried)
-        self._carried = self._used = value
-        self._round = _Round()
+        self.carry(value)
+        self._used = value
         if isinstance(outputs, torch.Tensor):
             return outputs.float() * value if self.scaling else outputs
         return type(outputs)(output * value for output in outputs)
+
+    def carry(self, factor: float) -> None:
+        """Bring the present gradients to `factor` times their true values. They count as unchecked."""
+        if factor != self._carried and (gradients := _gradients(self.everything())):
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor / self._carried)
+        self._carried, self._round = factor, _Round()
 
     def unscale_(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Unscale and check the gradients of all optimizers. A second call changes nothing."""
         if optimizer is not None:
             self.track(optimizer)
         if self._round.checks is None:
-            self._round.checks = _unscale(_gradients(self.optimizers), self._carried)
+            self._round.checks = _unscale(_gradients(self.everything()), self._carried)
             self._carried = 1.0
 
     def overflowed(self) -> bool:
@@ -112,6 +124,11 @@ class LossScaler(torch.amp.GradScaler):
         self._round = _Round(checks=[], skip=skip)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if any(map(callable, (*args, *kwargs.values()))):
+            raise AutoPrecError(
+                "an optimizer that steps through a closure, as LBFGS does, uses gradients before they can be "
+                "checked. Choose another optimizer."
+            )
         self.track(optimizer)
         if id(optimizer) in self._round.stepped:
             self._round = _Round()
@@ -121,7 +138,7 @@ class LossScaler(torch.amp.GradScaler):
         # A fused optimizer could skip by itself, but nobody would learn of it and the scheduler would move.
         if not self.overflowed():
             return optimizer.step(*args, **kwargs)
-        for weight in _parameters([optimizer]):
+        for weight in self.everything():
             weight.grad = None
         return None
 
@@ -164,9 +181,8 @@ def _parameters(optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[torch.T
 
 
 @torch.no_grad()
-def _gradients(optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.Tensor]:
-    unique = {id(weight): weight.grad for weight in _parameters(optimizers)}
-    return [local(gradient) for gradient in unique.values() if gradient is not None]
+def _gradients(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [local(weight.grad) for weight in weights if weight.grad is not None]
 
 
 @torch.no_grad()
@@ -177,6 +193,10 @@ def _unscale(gradients: Sequence[torch.Tensor], scale: float) -> list[torch.Tens
         groups[real.device, real.dtype].append(real)
     checks = []
     for (device, _), group in groups.items():
+        if scale == 1:
+            # Nothing to unscale. The norm also catches a gradient whose square would ruin Adam's state.
+            checks.append(~torch.nn.utils.get_total_norm(group).isfinite())
+            continue
         found = torch.zeros((), dtype=torch.float32, device=device)
         inverse = torch.full((), 1 / scale, dtype=torch.float32, device=device)
         torch._amp_foreach_non_finite_check_and_unscale_(group, found, inverse)

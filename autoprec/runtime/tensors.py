@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +25,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     if isinstance(value, torch.Tensor):
         return function(value)
     if not isinstance(value, (tuple, list, dict)):
+        if _is_record(value) and (fields := map_tensors(function, vars(value))) is not vars(value):
+            value = copy.copy(value)
+            vars(value).update(fields)
         return value
     old = list(value.values() if isinstance(value, dict) else value)
     new = [map_tensors(function, item) for item in old]
@@ -33,6 +38,18 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
 
 
+def copied(value: Any) -> Any:
+    """Inputs that a pass may change in place: new containers, and clones of the tensors."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, MutableMapping):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = copied(item)
+        return result
+    return type(value)(map(copied, value)) if type(value) in (list, tuple) else map_tensors(torch.clone, value)
+
+
 def cast(value: Any, dtype: torch.dtype, only: Sequence[torch.dtype] = HALVES) -> Any:
     """`value` with its tensors of the dtypes `only` converted to `dtype`."""
     return map_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype in only else tensor, value)
@@ -41,11 +58,18 @@ def cast(value: Any, dtype: torch.dtype, only: Sequence[torch.dtype] = HALVES) -
 def floats(value: Any) -> Iterator[torch.Tensor]:
     """The dense, non-empty floating-point tensors in `value`."""
     if isinstance(value, torch.Tensor):
-        if value.dtype in (torch.float32, *HALVES) and value.layout is torch.strided and value.numel():
+        if (
+            value.dtype in (torch.float32, *HALVES)
+            and value.layout is torch.strided
+            and not value.is_nested
+            and value.numel()
+        ):
             yield value
     elif isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from floats(item)
+    elif _is_record(value):
+        yield from floats(vars(value))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,3 +85,11 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[float]:
         return []
     device = next((t.device for t in tensors if t.device.type != "cpu"), tensors[0].device)
     return torch.stack([t.detach().reshape(()).to(device, torch.float32) for t in tensors]).tolist()
+
+
+def _is_record(value: Any) -> bool:
+    kinds = (types.SimpleNamespace, torch.distributions.Distribution)
+    record = isinstance(value, kinds) or (
+        hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Mapping)
+    )
+    return record and hasattr(value, "__dict__")

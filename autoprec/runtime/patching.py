@@ -1,0 +1,34 @@
+"""Changes to other objects that last for one `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """On an instance, this also gets ahead of a method that a subclass has overridden."""
+    original, inherited = getattr(owner, name), name not in vars(owner)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if inherited and name in vars(owner):
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def without_fused_encoders() -> Iterator[None]:
+    """nn.TransformerEncoder's inference path skips its modules. CUDA's autocast turns it off too."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
