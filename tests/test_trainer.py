@@ -98,7 +98,7 @@ def test_r5_is_replayed_within_an_accumulation_window(accumulation, tmp_path, de
 
 
 def test_an_evaluation_batch_that_overflows_is_replayed(tmp_path, device):
-    settings = {"device": device, "learning_rate": 1e-5}
+    settings = {"device": device, "learning_rate": 1e-5, "logging_nan_inf_filter": False}
     exact = in_fp32(cases.rare_overflow(), DATA, tmp_path, **settings).evaluate(WITH_RARE)
     stock = trained(cases.rare_overflow(), DATA, tmp_path, StockTrainer, **settings).evaluate(WITH_RARE)
     found = trained(cases.rare_overflow(), DATA, tmp_path, **settings).evaluate(WITH_RARE)

@@ -91,13 +91,13 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         if not self.is_in_train:
             engine.prepare(training=False)
         # These would cast the model for good, and round its master weights. The plan runs it in 16 bits.
-        full_eval = settings.fp16_full_eval, settings.bf16_full_eval
-        settings.fp16_full_eval = settings.bf16_full_eval = False
-        try:
-            with engine.models.rehearsal():
-                return super().evaluation_loop(*args, **kwargs)
-        finally:
-            settings.fp16_full_eval, settings.bf16_full_eval = full_eval
+        with (
+            replaced(settings, "fp16_full_eval", False),
+            replaced(settings, "bf16_full_eval", False),
+            self._eval_logs(),
+            engine.models.rehearsal(),
+        ):
+            return super().evaluation_loop(*args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from autoprec.integrations.trainer_base import TrainerPart
+from autoprec.runtime.patching import replaced
 
 
 class LogMixin(TrainerPart):
     # Steps of this call to `train`, and those of them whose batches were all dropped.
     _steps_run = _steps_skipped = 0
     _logged = (0, 0)
+    _eval_filter: bool | None = None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.is_in_train and ("loss" in logs or "train_loss" in logs):
@@ -40,11 +42,16 @@ class LogMixin(TrainerPart):
         self._steps_run = self._steps_skipped = 0
         self._logged = (0, 0)
         # The filter turns a NaN into the running mean, which starts at 0. It also syncs on every batch.
-        nan_filter, self.args.logging_nan_inf_filter = self.args.logging_nan_inf_filter, False
-        try:
+        with (
+            replaced(self, "_eval_filter", self.args.logging_nan_inf_filter),
+            replaced(self.args, "logging_nan_inf_filter", False),
+        ):
             yield
-        finally:
-            self.args.logging_nan_inf_filter = nan_filter
+
+    def _eval_logs(self) -> contextlib.AbstractContextManager[None]:
+        """In evaluation the filter only leaves out the bad batches, which autoprec has named. It stays as set."""
+        as_set = self.args.logging_nan_inf_filter if self._eval_filter is None else self._eval_filter
+        return replaced(self.args, "logging_nan_inf_filter", as_set)
 
 
 def _mean(mean: float, steps: int, skipped: int) -> float:
