@@ -122,6 +122,8 @@ class AutoPrec:
         def run() -> torch.Tensor:
             with self.models.autocast():
                 loss = closure()
+            # Inside another autocast block the cached 16-bit weights would stay through backward.
+            torch.clear_autocast_cache()
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
                 raise AutoPrecError(f"the closure must return the loss as a tensor of one element, not {found}.")

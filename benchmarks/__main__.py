@@ -22,11 +22,11 @@ from benchmarks.workloads import RANDOM, SAMPLE, Workload, filling_a_gpu, read_p
 PRETRAINED = [
     Workload("google/flan-t5-small"),
     Workload("google/flan-t5-base"),
-    Workload("EleutherAI/pythia-160m", length=64),
-    Workload("EleutherAI/pythia-160m", dtype="bf16", length=64),
 ]
 # These are there for their gradient error, and run beside fp32 and their own stock format only.
 FURTHER = [
+    Workload("EleutherAI/pythia-160m", length=64),
+    Workload("EleutherAI/pythia-160m", dtype="bf16", length=64),
     Workload("EleutherAI/pythia-160m", dtype="bf16", tolerance=0.1, length=64),
     Workload("google-t5/t5-small"),
     Workload("google-t5/t5-base"),
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
     parser.add_argument("--methods", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument(
-        "--rounds", type=int, default=5, help="timed steps per method; random models get 4 times as many"
+        "--rounds", type=int, default=3, help="timed steps per method; random models get 4 times as many"
     )
     parser.add_argument("--steps", type=int, default=100, help="steps of the loss curve")
     options = parser.parse_args()

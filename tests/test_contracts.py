@@ -84,12 +84,11 @@ def test_bitsandbytes_attributes(bits, names, tmp_path):
     assert getattr(layer.weight, "quant_state" if bits == 4 else "SCB") is not None
 
 
-def test_a_modules_call_goes_through_call_impl_and_finds_instance_attributes_first():
+def test_a_modules_call_goes_through_call_impl_and_its_weights_through_parameters():
     layer = nn.Linear(2, 2)
     layer.register_buffer("table", torch.zeros(1), persistent=False)
-    vars(layer).update(_call_impl=lambda: "wrapped", weight="shown")
+    vars(layer)["_call_impl"], layer._parameters["weight"] = lambda: "wrapped", "shown"
     assert (layer(), layer.weight) == ("wrapped", "shown")
-    assert layer.state_dict()["weight"].shape == layer._parameters["weight"].shape
     assert set(layer._buffers) == layer._non_persistent_buffers_set == {"table"}
     assert "_orig_mod" in torch.compile(nn.Linear(2, 2), backend="eager")._modules
 
@@ -123,6 +122,7 @@ def test_dispatcher_and_compiler_internals():
 
     assert all(hasattr(torch._functorch.config, name) for name in ("backward_pass_autocast", "donated_buffer"))
     assert callable(torch.library.Library._destroy)
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::exp", "AutocastCUDA")
     assert isinstance(torch.ops.mkldnn._is_mkldnn_bf16_supported(), bool)
     assert torch.ops.aten.add_.Tensor._schema.is_mutable
     assert torch.ones(2).to_sparse()._values().tolist() == [1, 1]

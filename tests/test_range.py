@@ -78,6 +78,17 @@ def test_both_kinds_of_checkpointing(case, reentrant, device):
     assert_like_fp32(autoprec_errors(model, BATCHES[:4], exact)[0])
 
 
+def test_a_wide_checkpointed_layer_with_frozen_fp16_children(device):
+    model = cases.lora(
+        cases.causal("opt", ffn_dim=64, word_embed_proj_dim=32, dropout=0.0).half(), target_modules=["q_proj"]
+    )
+    model = model.to(device).train()
+    exact = [fp32_gradients(model, BATCHES[:1])]
+    model.gradient_checkpointing_enable()
+    overrides = {"*.layers.0": "fp32", "*.layers.0.fc1": "fp16"}
+    assert_like_fp32(autoprec_errors(model, BATCHES[:1], exact, overrides=overrides)[0])
+
+
 def test_a_tied_weight_runs_under_two_policies(device):
     model = cases.causal(tie_word_embeddings=True).to(device)
     model.model.layers[1].mlp.up_proj.weight = model.model.layers[0].mlp.up_proj.weight

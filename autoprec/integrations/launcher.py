@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import runpy
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,15 @@ from autoprec.integrations.trainer import with_autoprec
 
 
 def run_script(script: str, args: list[str]) -> None:
-    """Run `script` as `python script args` would. The process stays patched, so it should end after this."""
+    """Run `script` as `python script args` would."""
     path = Path(script)
     if not path.exists():
         raise AutoPrecError(f"there is no script {script}. Usage: autoprec run SCRIPT [args ...]")
     config_from_environment()
-    made = _patch()
     sys.argv = [script, *args]
     sys.path.insert(0, str(path.resolve().parent))
-    runpy.run_path(script, run_name="__main__")
+    with _patched() as made:
+        runpy.run_path(script, run_name="__main__")
     if not made:
         logger.warning(
             f"autoprec: {script} made no Trainer or Accelerator, so it ran without autoprec. "
@@ -35,7 +37,8 @@ def run_script(script: str, args: list[str]) -> None:
         )
 
 
-def _patch() -> list[type]:
+@contextlib.contextmanager
+def _patched() -> Iterator[list[type]]:
     """Patch construction, not names: that reaches every subclass, however and whenever it is imported."""
     made: list[type] = []
 
@@ -55,4 +58,9 @@ def _patch() -> list[type]:
 
     transformers.Trainer.__new__ = staticmethod(new_trainer)
     accelerate.Accelerator.__new__ = staticmethod(new_accelerator)
-    return made
+    try:
+        yield made
+    finally:
+        # CPython cannot undo a `__new__` by deleting it.
+        for cls in (transformers.Trainer, accelerate.Accelerator):
+            cls.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(cls))

@@ -165,6 +165,7 @@ class Prober:
         return [weight for weight in self.parameters() if weight.requires_grad] if batch.trains else []
 
     def _backward(self, batch: Batch, loss: Any, scale: float) -> None:
+        torch.clear_autocast_cache()
         if batch.trains and loss.requires_grad:
             (loss.float().mean() * scale).backward()
 

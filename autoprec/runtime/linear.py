@@ -118,4 +118,5 @@ def _multiply(
     left: torch.Tensor, right: torch.Tensor, left_unit: torch.Tensor | None, right_unit: torch.Tensor | None
 ) -> torch.Tensor:
     product = torch.mm(left, right)
-    return product if left_unit is None or right_unit is None else product.float().mul_(left_unit * right_unit)
+    # Not in place: torch 2.11 compiles a wrong gradient for a result that aliases an intermediate one.
+    return product if left_unit is None or right_unit is None else product.float() * (left_unit * right_unit)

@@ -47,7 +47,7 @@ class Spec:
     entry_point: bool = False
     # The kind of linear layer, where autoprec's product replaces its forward.
     product: str | None = None
-    # A wide region shows these weights in fp32. A fast one hides its caller's copies of them.
+    # A wide region shows these weights in fp32. A fast one takes back the originals.
     weights: tuple[upcast.Slot, ...] = ()
 
 
@@ -64,21 +64,17 @@ class Region(Wrapper):
         return self._run(spec, args, kwargs)
 
     def _run(self, spec: Spec, args: Any, kwargs: Any) -> Any:
-        if not spec.wide:
-            hidden = upcast.hide(spec.weights)
-            try:
-                output = self._compute(spec, args, kwargs)
-            finally:
-                upcast.show_again(hidden)
-        else:
+        if spec.wide:
             args = tuple(_widen(value) for value in args)
             kwargs = {key: _widen(value) for key, value in kwargs.items()}
-            shown = upcast.show_in_fp32(spec.weights)
-            try:
-                with upcast.saving_originals() if shown else contextlib.nullcontext():
-                    output = self._compute(spec, args, kwargs)
-            finally:
-                upcast.hide(shown)
+        # A layer that checkpoints itself runs again outside this region, and must see the same weights then.
+        slots = () if self.module.training and _checkpoints_itself(self.module) else spec.weights
+        swapped = upcast.show_in_fp32(slots) if spec.wide else upcast.show_originals(slots)
+        try:
+            with upcast.saving_originals() if spec.wide and swapped else contextlib.nullcontext():
+                output = self._compute(spec, args, kwargs)
+        finally:
+            upcast.swap_back(swapped)
         return cast(output, torch.float32) if spec.fp32_outputs else output
 
     def _compute(self, spec: Spec, args: Any, kwargs: Any) -> Any:
@@ -186,6 +182,10 @@ class _Resolver:
         if outer is fast or any(weight.ndim > 1 for weight in module.parameters()):
             return fast
         return outer
+
+
+def _checkpoints_itself(module: nn.Module) -> bool:
+    return getattr(module, "gradient_checkpointing", False) is True and not hasattr(type(module), "main_input_name")
 
 
 def _children(module: nn.Module) -> Iterator[nn.Module]:

@@ -33,6 +33,8 @@ WITHOUT_RULE = "cat stack index_copy"
 PRODUCTS = """mm mm.out addmm addmm.out addmm_ bmm baddbmm convolution convolution_backward
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"""
 
+_AUTOCAST_KEYS = ("AutocastCUDA", "AutocastCPU")
+
 _Install = Callable[[torch.library.Library], None]
 _lock = threading.Lock()
 _installed: dict[_Install, tuple[torch.library.Library, int]] = {}
@@ -128,7 +130,9 @@ def _mixed_norms(library: torch.library.Library) -> None:
 
 def _install_rule(library: torch.library.Library, names: str, rule: Callable[..., Any]) -> None:
     for operator in _operators(names):
-        library.impl(operator, functools.partial(_autocast, operator, rule), "AutocastCPU")
+        # CUDA's lists grow with torch's version.
+        if any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in _AUTOCAST_KEYS):
+            library.impl(operator, functools.partial(_autocast, operator, rule), "AutocastCPU")
 
 
 def _autocast(operator: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

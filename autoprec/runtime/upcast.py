@@ -14,39 +14,40 @@ from autoprec.runtime.tensors import HALVES
 Slot = tuple[nn.Module, str]
 """A module and the name of one of its parameters."""
 
+Swapped = list[tuple[nn.Module, str, Any]]
+"""What `swap_back` puts back."""
+
 _SOURCE = "_autoprec_source"
 
 
-def show_in_fp32(slots: Sequence[Slot]) -> list[Slot]:
-    """Put an fp32 copy in front of each parameter, and return the slots for `hide`.
-
-    The copy is an instance attribute, which Python finds first: parameters and state dict are untouched.
-    """
-    shown = []
+def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
+    swapped = []
     for module, name in slots:
-        weight = getattr(module, name)
-        if weight.dtype in HALVES:
-            copy = weight.float()
+        weight = module._parameters.get(name)
+        # A sharded or offloaded weight only arrives when its own module is called.
+        if weight is not None and weight.dtype in HALVES and not (weight.is_meta or hasattr(weight, "to_local")):
+            copy: Any = weight.float()
             if not torch.compiler.is_compiling():
                 setattr(copy, _SOURCE, weight)
-            module.__dict__[name] = copy
-            shown.append((module, name))
-    return shown
+            swapped.append((module, name, weight))
+            module._parameters[name] = copy
+    return swapped
 
 
-def hide(slots: Sequence[Slot]) -> list[tuple[Slot, torch.Tensor]]:
-    """Take away the copies in front of these parameters, and return them for `show_again`."""
-    hidden = []
-    for module, name in slots:
-        if name in module.__dict__:
-            hidden.append(((module, name), module.__dict__[name]))
-            del module.__dict__[name]
-    return hidden
+def show_originals(slots: Sequence[Slot]) -> Swapped:
+    """For a fast module whose wide caller has put copies in. A compiler drops the round trip by itself."""
+    swapped = []
+    for module, name in () if torch.compiler.is_compiling() else slots:
+        copy = module._parameters.get(name)
+        if (weight := getattr(copy, _SOURCE, None)) is not None:
+            swapped.append((module, name, copy))
+            module._parameters[name] = weight
+    return swapped
 
 
-def show_again(hidden: Sequence[tuple[Slot, torch.Tensor]]) -> None:
-    for (module, name), copy in hidden:
-        module.__dict__[name] = copy
+def swap_back(swapped: Swapped) -> None:
+    for module, name, weight in swapped:
+        module._parameters[name] = weight
 
 
 def saving_originals() -> Any:
