@@ -95,7 +95,7 @@ class AutoPrec:
         self.scaler.before_step, self.scaler.after_step = self._before_step, self._after_step
         self._window: Window | None = None
         self._checked: list[tuple[int, int]] = []
-        self._started = self._reach_checked = self._removed = False
+        self._started = self._reach_checked = self.removed = False
         # The models that the step under way has profiled; None between steps.
         self._warmed: set[object] | None = None
         # torch.compile assumes that backward runs under autocast, which would overflow an fp32 region.
@@ -116,7 +116,7 @@ class AutoPrec:
         """
         if not callable(closure):
             raise AutoPrecError("backward takes a function that computes the loss: `lambda: model(**batch).loss`.")
-        if self._removed or not self.scaler.optimizers:
+        if self.removed or not self.scaler.optimizers:
             raise AutoPrecError("this AutoPrec was removed or has no optimizer. Make a new one with an optimizer.")
 
         def run() -> torch.Tensor:
@@ -174,7 +174,7 @@ class AutoPrec:
 
     def remove(self) -> None:
         """Take the plan off the model. Upcast weights stay in fp32."""
-        self._removed = True
+        self.removed = True
         self.models.remove()
 
     # For front ends.
@@ -199,7 +199,7 @@ class AutoPrec:
         self._tuner.plan = self._settled(self.plan)
         self._run.prober = self._new_prober()
         self.models.apply(self.plan.policies)
-        self._started = self._removed = False
+        self._started = self.removed = False
 
     def audit(self) -> None:
         """The checks that need no batch. Run them before loading optimizer state, as they may add to it."""

@@ -38,10 +38,11 @@ class _Guard(Wrapper):
         with replaced(_Guard, "busy", True):
             return self.call_inner(*args, **kwargs)
 
-    @staticmethod
-    def _applies(args: Any, kwargs: Any) -> bool:
+    def _applies(self, args: Any, kwargs: Any) -> bool:
+        if _Guard.busy or self.engine().removed:
+            return False
         # A call that fills a cache cannot be repeated.
-        return not _Guard.busy and not any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
+        return not any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
 
 
 class CallGuard(_Guard):
