@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
     parser.add_argument("--methods", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument(
-        "--rounds", type=int, default=3, help="timed steps per method; random models get 4 times as many"
+        "--rounds", type=int, default=3, help="timed steps per method; quick workloads get 4 times as many"
     )
     parser.add_argument("--steps", type=int, default=100, help="steps of the loss curve")
     options = parser.parse_args()
@@ -88,7 +88,7 @@ def _schedule(parts: list[str], names: list[str], rounds: int, device: str) -> l
         schedule += [(workload, ["autoprec"], rounds) for workload in sizes]
     if "pretrained" in parts:
         schedule += [(workload, names, rounds) for workload in PRETRAINED]
-        schedule += [(workload, [f"stock {workload.dtype}", "autoprec"], rounds) for workload in FURTHER]
+        schedule += [(workload, [f"stock {workload.dtype}", "autoprec"], 4 * rounds) for workload in FURTHER]
     return schedule
 
 
