@@ -4,11 +4,12 @@ import cases
 import pytest
 import torch
 from loops import errors, exact_steps, loop, outside_loss
-from support import assert_like_fp32, autoprec_errors, engine_for, loss_of, stock_error
+from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, stock_error
 from torch import nn
 
 from autoprec import AutoPrecAccelerator, Policy
 from autoprec.profiling.sketch import sketch
+from benchmarks.instruments import gradient_error, gradients
 
 BATCHES = [cases.batch(seed) for seed in range(6)]
 
@@ -34,6 +35,25 @@ def test_the_search_widens_little_and_holds_on_later_batches(dtype, offset, devi
     assert engine.plan.share_16bit > 0.85
     assert engine.plan.gradient_error == pytest.approx(sorted(found[:3])[1], rel=0.5)
     assert "Looking for the modules to widen" in said()
+
+
+def test_where_attention_overflows_one_good_batch_is_not_trusted(device):
+    def model_with(offset):
+        model = sensitive(offset)
+        model.transformer.h[5].attn.c_attn.bias.data[15] = 100_000
+        return model.to(device)
+
+    model, later = model_with(0), model_with(500)
+    engine, found = engine_for(model), []
+    # The second step stands for a batch that reaches the sensitive layer.
+    for batch, weights in zip(BATCHES, (model_with(0), later), strict=False):
+        model.load_state_dict(weights.state_dict())
+        engine.backward(lambda batch=batch: loss_of(model, batch))
+        found.append(gradient_error(gradients(model), fp32_gradients(weights, [batch])))
+        assert engine.step()
+    assert stock_error(later, BATCHES[1]) > 0.1
+    assert found[0] < 0.05 / 4
+    assert_like_fp32(found)
 
 
 def test_no_tolerance_means_no_search():

@@ -163,7 +163,8 @@ class Tuner:
     def _already_fits(self, prober: Prober, batch: Batch, profile: Profile) -> bool:
         """Spares a later batch its trial, if the plan was far within tolerance and the ranges are covered."""
         tolerance, errors = self._config.tolerance, self.progress.errors
-        if tolerance is not None and not (errors and max(errors) <= tolerance * _COMFORTABLE):
+        worst = max(errors, default=math.inf)
+        if tolerance is not None and (worst > tolerance * _COMFORTABLE or self._is_sensitive(profile)):
             return False
         plan = self._planner.cover_products(self.plan, profile)
         known = {layer.module for layer in plan.layers}
@@ -176,11 +177,21 @@ class Tuner:
         self.plan = with_ranges(plan, profile)
         return True
 
+    def _is_sensitive(self, profile: Profile) -> bool:
+        """Whether one good batch says little about the next: after a search, or where attention overflowed.
+
+        Such scores make the softmax a hard maximum. Its gradient comes from the rare near ties, which any
+        rounding upstream can flip.
+        """
+        wide = [profile[e.module] for e in self.plan.entries if e.cause == "overflow" and e.module in profile]
+        return bool(self.progress.trials_used) or any(module.flops and not module.leaf for module in wide)
+
     def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> None:
         progress = self.progress
         errors = [*progress.errors, fit.error]
         # One batch can be erratic, so the median decides, unless the model has shown itself to be sensitive.
-        judged = max(statistics.median_low(errors), fit.error / _OUTLIER if progress.trials_used else 0.0)
+        sensitive = self._is_sensitive(reference.profile)
+        judged = max(statistics.median_low(errors), fit.error / _OUTLIER if sensitive else 0.0)
         if min(judged, fit.error) > tolerance and progress.trials_used < _ALL_TRIALS:
             errors = [self._search(prober, batch, reference, fit, tolerance)]
         progress.errors = errors
