@@ -51,6 +51,7 @@ def main() -> None:
     options = parser.parse_args()
     logging.getLogger("autoprec").setLevel(logging.WARNING)
     tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parts = [part for part in options.parts if part in PARTS[:2] or not options.no_download]
     options.out.mkdir(parents=True, exist_ok=True)

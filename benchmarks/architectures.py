@@ -197,7 +197,7 @@ def build(name: str, attention: str) -> nn.Module | None:
         return None
 
 
-def plant(model: nn.Module, batch: Batch) -> None:
+def plant(model: nn.Module, batch: Batch, in_attention: bool = True) -> None:
     """Scale the weights of one layer until its output reaches 200,000.
 
     The layer is the first, from a third of the way through the model, with which fp32 itself stays usable.
@@ -208,6 +208,9 @@ def plant(model: nn.Module, batch: Batch) -> None:
         peaks[module] = max(peaks.get(module, 0.0), float(output.abs().max()))
 
     layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d) or hasattr(m, "nf")]
+    if not in_attention:
+        inside = {layer for m in model.modules() if "Attention" in type(m).__name__ for layer in m.modules()}
+        layers = [layer for layer in layers if layer not in inside]
     hooks = [layer.register_forward_hook(note) for layer in layers]
     with torch.no_grad():
         loss = float(model(**batch).loss)

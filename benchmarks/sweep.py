@@ -10,6 +10,7 @@ import logging
 import math
 import statistics
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -19,13 +20,14 @@ from torch import nn
 
 from autoprec import AutoPrec
 from autoprec.runtime.rehearsal import rehearsal
-from benchmarks.architectures import PRETRAINED, TINY, Batch, build, plant
+from benchmarks.architectures import PRETRAINED, TINY, Architecture, Batch, build, plant
 from benchmarks.instruments import gradient_error, gradients
 
 TOLERANCE = 0.05
 # Three of them are warm-up, and the others are batches that the plan has not seen.
 STEPS = 5
 VARIANTS = ("healthy", "planted", "planted, fp16 + LoRA")
+PRETRAINED_VARIANTS = ("healthy", "planted", "planted outside attention")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Result:
     variant: str
     stock_error: float
     error: float
+    median_error: float
     lost_steps: int
     entries: int
     share_16bit: float
@@ -53,7 +56,7 @@ def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result 
     batches = [{key: value.to(device) for key, value in make(generator).items()} for _ in range(STEPS)]
     model.to(device)
     if variant != "healthy":
-        plant(model, batches[0])
+        plant(model, batches[0], in_attention="outside" not in variant)
     if "LoRA" in variant:
         model = _fp16_with_lora(model)
     exact_model = copy.deepcopy(model).float()
@@ -65,7 +68,8 @@ def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result 
         errors.append(gradient_error(gradients(model), _exact(exact_model, batch)))
         lost += not engine.step()
     plan = engine.plan
-    return Result(name, attention, variant, stock, max(errors), lost, len(plan.entries), plan.share_16bit or 0.0)
+    figures = (stock, max(errors), statistics.median(errors), lost, len(plan.entries), plan.share_16bit or 0.0)
+    return Result(name, attention, variant, *figures)
 
 
 def _fp16_with_lora(model: nn.Module) -> nn.Module:
@@ -105,23 +109,21 @@ def _stock_error(model: nn.Module, batch: Batch, exact: dict[str, torch.Tensor])
     return min(errors)
 
 
-def table(results: list[Result]) -> str:
+def table(results: list[Result], architectures: Mapping[str, Architecture], variants: Sequence[str]) -> str:
     def cell(found: list[Result]) -> str:
-        if not found:
-            return "not run"
-        stock, error = (max(getattr(r, key) for r in found) for key in ("stock_error", "error"))
+        stock, error, median = (max(getattr(r, k) for r in found) for k in ("stock_error", "error", "median_error"))
         shown = "fails" if stock == math.inf else f"{stock:.1%}"
-        return f"{shown} → {error:.1%}" + ("" if all(r.passed for r in found) else " **miss**")
+        return f"{shown} → {error:.1%}" + ("" if all(r.passed for r in found) else f" **miss** (median {median:.1%})")
 
     lines = [
-        f"| Architecture | Family | Attention | {' | '.join(VARIANTS)} | 16-bit share |",
+        f"| Architecture | Family | Attention | {' | '.join(variants)} | Least 16-bit share |",
         "|---" * 7 + "|",
     ]
-    for name, architecture in {**TINY, **PRETRAINED}.items():
+    for name, architecture in architectures.items():
         if own := [result for result in results if result.architecture == name]:
             attentions = ", ".join(dict.fromkeys(result.attention for result in own))
-            cells = " | ".join(cell([r for r in own if r.variant == variant]) for variant in VARIANTS)
-            share = statistics.median(result.share_16bit for result in own)
+            cells = " | ".join(cell([r for r in own if r.variant == variant]) for variant in variants)
+            share = min(result.share_16bit for result in own)
             lines.append(f"| {name} | {architecture.family} | {attentions} | {cells} | {share:.0%} |")
     return "\n".join(lines)
 
@@ -134,15 +136,18 @@ def main() -> None:
     options = parser.parse_args()
     logging.getLogger("autoprec").setLevel(logging.ERROR)
     tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results = []
     for name in [*(options.names or TINY), *(PRETRAINED if options.pretrained else ())]:
         for attention in ("eager", "sdpa"):
-            for variant in VARIANTS[:2] if name in PRETRAINED else VARIANTS:
+            for variant in PRETRAINED_VARIANTS if name in PRETRAINED else VARIANTS:
                 if result := run(name, attention, variant, device):
                     results.append(result)
                     print(result, file=sys.stderr, flush=True)
-    print(table(results))
+    for architectures, variants in ((TINY, VARIANTS), (PRETRAINED, PRETRAINED_VARIANTS)):
+        if any(result.architecture in architectures for result in results):
+            print(table(results, architectures, variants), end="\n\n")
     if options.json:
         options.json.write_text(json.dumps([dataclasses.asdict(result) for result in results], indent=1))
     sys.exit(0 if all(result.passed for result in results) else 1)
