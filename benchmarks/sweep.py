@@ -48,7 +48,7 @@ class Result:
 
 
 def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result | None:
-    """None if the architecture does not offer this attention. The error is that of the worst step."""
+    """None if the architecture does not offer this attention. Both errors are those of the worst step."""
     model = build(name, attention)
     if model is None:
         return None
@@ -59,13 +59,15 @@ def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result 
         plant(model, batches[0], in_attention="outside" not in variant)
     if "LoRA" in variant:
         model = _fp16_with_lora(model)
-    exact_model = copy.deepcopy(model).float()
-    stock = _stock_error(copy.deepcopy(model), batches[0], _exact(exact_model, batches[0]))
+    exact_model, stock_model, stock = copy.deepcopy(model).float(), copy.deepcopy(model), 0.0
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.0)
     engine, errors, lost = AutoPrec(model, optimizer, {"dtype": "fp16", "tolerance": TOLERANCE}), [], 0
     for batch in batches:
         engine.backward(lambda batch=batch: model(**batch).loss)
-        errors.append(gradient_error(gradients(model), _exact(exact_model, batch)))
+        exact = _exact(exact_model, batch)
+        errors.append(gradient_error(gradients(model), exact))
+        if stock < math.inf:
+            stock = max(stock, _stock_error(stock_model, batch, exact))
         lost += not engine.step()
     plan = engine.plan
     figures = (stock, max(errors), statistics.median(errors), lost, len(plan.entries), plan.share_16bit or 0.0)
