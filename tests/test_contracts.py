@@ -24,6 +24,7 @@ def parameters(function):
         ("_validate_args", "__init__", []),
         ("_inner_training_loop", "train", ["batch_size"]),
         ("_load_from_checkpoint", "train", ["resume_from_checkpoint"]),
+        ("_load_optimizer_and_scheduler", "_prepare_for_training", ["checkpoint"]),
         ("_load_scaler", "_prepare_for_training", ["checkpoint"]),
         ("_save_checkpoint", "_maybe_log_save_evaluate", ["model", "trial"]),
         ("_get_output_dir", "_save_checkpoint", ["trial"]),
@@ -48,6 +49,8 @@ def test_transformers_attributes(tmp_path):
     args, model = arguments(tmp_path), cases.causal()
     args._n_gpu = 3
     assert (args.n_gpu, args.fsdp_plugin_args) == (3, None)
+    args._setup_devices = torch.device("meta")
+    assert args.device.type == "meta"
     model.config._attn_implementation_internal = "eager"
     assert model.config._attn_implementation == "eager"
     assert model.model.layers[0].gradient_checkpointing is False

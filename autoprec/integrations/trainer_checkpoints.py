@@ -7,9 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from autoprec.errors import AutoPrecError
 from autoprec.guard.journal import Journal
 from autoprec.integrations.trainer_base import TrainerPart
+from autoprec.runtime.patching import replaced
 
 # Trainer writes this file last.
 _LAST_FILE = "trainer_state.json"
@@ -30,6 +33,12 @@ class CheckpointMixin(TrainerPart):
         # fp32 master weights would be rounded on their way into 16-bit parameters.
         self.autoprec.prepare(training=True)
         super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        # On several CPU processes, transformers 5.17 asks torch.load for "cpu:0", which it refuses.
+        device = self.args.device
+        with replaced(self.args, "_setup_devices", torch.device("cpu") if device.type == "cpu" else device):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
