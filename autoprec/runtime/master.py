@@ -13,11 +13,11 @@ from autoprec.errors import AutoPrecError
 from autoprec.runtime.tensors import HALVES, cast, local
 
 
-def upcast(parameters: Iterable[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> int:
-    """Upcast in place, which keeps identity, ties and optimizer state. Returns how many changed."""
+def upcast(parameters: Iterable[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """Upcast in place, which keeps identity, ties and optimizer state."""
     narrow = [weight for weight in parameters if weight.dtype in HALVES and weight.requires_grad]
     if not narrow:
-        return 0
+        return
     if any(hasattr(weight, "to_local") for weight in narrow):
         raise AutoPrecError(
             "trainable parameters were sharded in a 16-bit format, and cannot be upcast afterwards. "
@@ -31,7 +31,6 @@ def upcast(parameters: Iterable[torch.Tensor], optimizers: Sequence[torch.optim.
         for optimizer in optimizers:
             if weight in optimizer.state:
                 optimizer.state[weight] = cast(optimizer.state[weight], torch.float32)
-    return len(narrow)
 
 
 def upcast_statistics(model: nn.Module) -> None:
