@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 from torch import nn
 
-Batch = dict[str, torch.Tensor]
+from benchmarks.workloads import Batch
 
 _LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TOKENS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -197,6 +197,10 @@ def build(name: str, attention: str) -> nn.Module | None:
         return None
 
 
+def is_product(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | nn.Conv2d | tf.pytorch_utils.Conv1D)
+
+
 def plant(model: nn.Module, batch: Batch, in_attention: bool = True) -> None:
     """Scale the weights of one layer until its output reaches 200,000.
 
@@ -207,7 +211,7 @@ def plant(model: nn.Module, batch: Batch, in_attention: bool = True) -> None:
     def note(module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
         peaks[module] = max(peaks.get(module, 0.0), float(output.abs().max()))
 
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d) or hasattr(m, "nf")]
+    layers = [m for m in model.modules() if is_product(m)]
     if not in_attention:
         inside = {layer for m in model.modules() if "Attention" in type(m).__name__ for layer in m.modules()}
         layers = [layer for layer in layers if layer not in inside]

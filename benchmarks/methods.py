@@ -12,11 +12,11 @@ from peft import prepare_model_for_kbit_training
 from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
-from autoprec import AutoPrec
+from autoprec import AutoPrec, Policy
 from autoprec.runtime.rehearsal import rehearsal
+from autoprec.runtime.tensors import DTYPES
 from benchmarks.workloads import Batch, Workload
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 NAMES = ("fp32", "stock fp16", "stock bf16", "stock, k-bit preparation", "DebugUnderflowOverflow", "autoprec")
 
 Inspect = Callable[[nn.Module], None]
@@ -25,7 +25,7 @@ Inspect = Callable[[nn.Module], None]
 
 class Stock:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, dtype: str) -> None:
-        self.model, self.optimizer, self._dtype = model, optimizer, DTYPES[dtype]
+        self.model, self.optimizer, self._dtype = model, optimizer, DTYPES[Policy(dtype)]
         self._device = next(model.parameters()).device.type
         # A scale that suits these models. From the default, stock spends its first steps getting here.
         self._scaler = torch.amp.GradScaler(self._device, init_scale=256.0, enabled=dtype == "fp16")
@@ -92,7 +92,7 @@ def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload
     dtype = {"fp32": "fp32", "stock fp16": "fp16", "stock bf16": "bf16"}.get(name, workload.dtype)
     for module in own.modules():
         if hasattr(module, "compute_dtype"):
-            module.compute_dtype, module.support_avx512bf16_for_cpu = DTYPES[dtype], False
+            module.compute_dtype, module.support_avx512bf16_for_cpu = DTYPES[Policy(dtype)], False
     if name == "DebugUnderflowOverflow":
         _Debugger(own)
     return Stock(own, optimizer, dtype)

@@ -20,8 +20,9 @@ from torch import nn
 
 from autoprec import AutoPrec
 from autoprec.runtime.rehearsal import rehearsal
-from benchmarks.architectures import PRETRAINED, TINY, Architecture, Batch, build, plant
+from benchmarks.architectures import PRETRAINED, TINY, Architecture, build, is_product, plant
 from benchmarks.instruments import gradient_error, gradients
+from benchmarks.workloads import Batch
 
 TOLERANCE = 0.05
 # Three of them are warm-up, and the others are batches that the plan has not seen.
@@ -78,7 +79,7 @@ def _fp16_with_lora(model: nn.Module) -> nn.Module:
     # A weight that fp16 cannot hold is another failure, which autoprec refuses by name.
     for weight in model.parameters():
         weight.data.clamp_(-6e4, 6e4)
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d) or hasattr(m, "nf")]
+    layers = [name for name, m in model.named_modules() if is_product(m)]
     # PEFT refuses layers whose weights a parent reads directly, and cannot wrap grouped convolutions.
     skipped = ("lm_head", "proj_out", "decoder", "out_proj", "dt_proj", "dwconv", "projection")
     targets = [name for name in layers if not name.endswith(skipped)]

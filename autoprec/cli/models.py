@@ -13,8 +13,6 @@ from autoprec.cli.data.sources import is_hub_name
 from autoprec.cli.schema import ModelSection, QuantizationSection
 from autoprec.errors import AutoPrecError
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
 _ADVICE = "Check the model's name and the network. For a gated model, accept its licence and run `hf auth login`."
 
 

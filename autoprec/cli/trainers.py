@@ -14,7 +14,7 @@ from autoprec.cli.console import explained, note
 from autoprec.cli.conversations import shape_for_trl
 from autoprec.cli.data.store import Splits
 from autoprec.cli.labels import find_labels, number_labels
-from autoprec.cli.models import DTYPES, is_causal, load_model, load_model_config, load_tokenizer, quantization_options
+from autoprec.cli.models import is_causal, load_model, load_model_config, load_tokenizer, quantization_options
 from autoprec.cli.schema import Recipe
 from autoprec.cli.tasks import TASKS
 from autoprec.cli.tokenizing import report_dropped, tokenize
@@ -22,6 +22,8 @@ from autoprec.config import load_config
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
 from autoprec.integrations.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
+from autoprec.planning.policy import Policy
+from autoprec.runtime.tensors import DTYPES
 
 _MODEL_KINDS = {
     "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -124,13 +126,14 @@ def _load_weights(recipe: Recipe, config: Any, args: Any) -> torch.nn.Module:
         options["ignore_mismatched_sizes"] = True
     # Weights that train end up in fp32, so loading them in 16 bits would only round them.
     by_default = torch.float32 if recipe.peft is None else fast
-    return load_model(recipe.model, auto_model, config, DTYPES.get(recipe.model.dtype, by_default), **options)
+    dtype = by_default if recipe.model.dtype == "auto" else DTYPES[Policy(recipe.model.dtype)]
+    return load_model(recipe.model, auto_model, config, dtype, **options)
 
 
 def _fast_dtype(recipe: Recipe, args: Any) -> torch.dtype:
     """The format that the engine will choose, which is not always the one asked for."""
     requested = "fp16" if args.fp16 else "bf16" if args.bf16 else load_config(recipe.autoprec).dtype
-    return DTYPES[Hardware.detect(args.device).fast_format(requested)[0]]
+    return DTYPES[Policy(Hardware.detect(args.device).fast_format(requested)[0])]
 
 
 def _trl_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) -> Any:

@@ -23,10 +23,6 @@ class Extent(NamedTuple):
     high: float
 
     @property
-    def finite(self) -> bool:
-        return math.isfinite(self.low) and math.isfinite(self.high)
-
-    @property
     def peak(self) -> float:
         """The largest finite magnitude, mask constants aside."""
         masked = self.low <= _MASK or abs(self.low / FP16_MAX + 1) < 0.01
