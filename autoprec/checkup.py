@@ -12,9 +12,6 @@ from torch import nn
 
 from autoprec.config import AutoPrecConfig
 from autoprec.errors import AutoPrecError
-from autoprec.guard import causes, setup
-from autoprec.guard.journal import Journal
-from autoprec.guard.tuner import SCALE_STEP, Tuner
 from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import Policy
@@ -24,9 +21,12 @@ from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.reporting.findings import Finding, Verdict
 from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.regions import Setting
+from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.scaler import LossScaler
 from autoprec.runtime.snapshot import Snapshots
+from autoprec.session import causes, setup
+from autoprec.session.journal import Journal
+from autoprec.session.tuner import SCALE_STEP, Tuner
 
 _DEFAULTS = AutoPrecConfig()
 # A plan with no bf16 in it also serves the cards that have only fp16.
@@ -60,8 +60,8 @@ def check_up(
 
 def _prober(model: nn.Module, dtype: Policy) -> Prober:
     device = setup.device_of(model)
-    models, weights = Models(model, Setting(device.type, dtype)), list(model.parameters())
-    return Prober(models, Snapshots(models.everyone, None), Ranks(device), lambda: weights)
+    models, weights = Models(model, RunPrecision(device.type, dtype)), list(model.parameters())
+    return Prober(models, Snapshots(models.all, None), Ranks(device), lambda: weights)
 
 
 def _check_reference(reference: Reference) -> None:
@@ -80,7 +80,7 @@ class _Examination:
 
     def __init__(self, prober: Prober, cases: Sequence[_Case]) -> None:
         self._prober, self._cases = prober, cases
-        self._dtype = prober.models.setting.fast
+        self._dtype = prober.models.precision.fast
         self._profile = merge_profiles([reference.profile for _, reference in cases])
         self._stock = with_ranges(Plan(self._dtype, prober.models.identity()), self._profile)
 

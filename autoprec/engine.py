@@ -16,13 +16,6 @@ from torch import nn
 
 from autoprec.config import ConfigSource, load_config
 from autoprec.errors import AutoPrecError
-from autoprec.guard import audit, causes, checkpoint, setup
-from autoprec.guard.forward import Forward, attempt
-from autoprec.guard.journal import Journal
-from autoprec.guard.open_loop import OpenLoop
-from autoprec.guard.run import Run
-from autoprec.guard.tuner import Progress, Tuner
-from autoprec.guard.window import Window
 from autoprec.hardware import Hardware
 from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner
@@ -31,10 +24,17 @@ from autoprec.profiling.probe import Batch, Prober
 from autoprec.runtime import master
 from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.regions import Setting
+from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.scaler import LossScaler
 from autoprec.runtime.snapshot import Restore, Snapshots
 from autoprec.runtime.tensors import HALVES
+from autoprec.session import audit, causes, checkpoint, setup
+from autoprec.session.forward import Forward, attempt
+from autoprec.session.journal import Journal
+from autoprec.session.open_loop import OpenLoop
+from autoprec.session.run import Run
+from autoprec.session.tuner import Progress, Tuner
+from autoprec.session.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class AutoPrec:
         saved = setup.saved_plan(self.config)
         fast = setup.fast_format(self.config, saved, self._hardware, self.journal)
 
-        self.models = Models(model, Setting(ranks.device.type, fast, fp32_outputs=_host is not None))
+        self.models = Models(model, RunPrecision(ranks.device.type, fast, fp32_outputs=_host is not None))
         for other in self._host.other_models:
             self.models.add(other)
         planner = Planner(self.config.headroom, self._hardware.allows_bf16(self.config.allow_bf16))
@@ -194,7 +194,7 @@ class AutoPrec:
         self.scaler.weights = list(self.models.named_parameters().values())
         if training:
             master.upcast(self.scaler.everything(), self.scaler.optimizers)
-        for model in self.models.everyone:
+        for model in self.models.all:
             master.upcast_statistics(model)
         self._tuner.plan = self._settled(self.plan)
         self._run.prober = self._new_prober()
@@ -391,5 +391,5 @@ class AutoPrec:
         return setup.settled_plan(plan, self.models, self.config, self._hardware, self.journal)
 
     def _new_prober(self) -> Prober:
-        snapshots = Snapshots(self.models.everyone, self._host.snapshot)
+        snapshots = Snapshots(self.models.all, self._host.snapshot)
         return Prober(self.models, snapshots, self.scaler.ranks, self.scaler.everything)

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from autoprec.engine import AutoPrec
-from autoprec.guard.forward import Forward, attempt
-from autoprec.guard.open_loop import StandInLoss
 from autoprec.profiling.probe import Batch, is_broken
 from autoprec.runtime.models import unwrap
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import copied, map_tensors, to_host
 from autoprec.runtime.wrapper import Wrapper
+from autoprec.session.forward import Forward, attempt
+from autoprec.session.open_loop import StandInLoss
 
 
 class _Guard(Wrapper):

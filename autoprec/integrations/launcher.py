@@ -14,10 +14,10 @@ import transformers
 
 from autoprec.config import config_from_environment
 from autoprec.errors import AutoPrecError
-from autoprec.guard.journal import logger
 from autoprec.integrations.accelerate import AutoPrecAccelerator
 from autoprec.integrations.managed import ManagedAccelerator
 from autoprec.integrations.trainer import with_autoprec
+from autoprec.session.journal import logger
 
 
 def run_script(script: str, args: list[str]) -> None:

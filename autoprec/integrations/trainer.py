@@ -55,7 +55,7 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
             engine = AutoPrec(self.model, None, config, output_dir=self.args.output_dir, _host=host)
             self._autoprec_engine = self.accelerator._autoprec_engine = engine
         reference = getattr(self, "ref_model", None)
-        if isinstance(reference, nn.Module) and unwrap(reference) not in engine.models.everyone:
+        if isinstance(reference, nn.Module) and unwrap(reference) not in engine.models.all:
             engine.add_model(reference, twin=True)
         return engine
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from autoprec.errors import AutoPrecError
-from autoprec.guard.journal import Journal
 from autoprec.integrations.trainer_base import TrainerPart
 from autoprec.runtime.patching import replaced
+from autoprec.session.journal import Journal
 
 # Trainer writes this file last.
 _LAST_FILE = "trainer_state.json"

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from autoprec.errors import AutoPrecError
-from autoprec.guard.journal import logger
 from autoprec.integrations.managed import refuse
+from autoprec.session.journal import logger
 
 
 def check_arguments(args: Any) -> None:

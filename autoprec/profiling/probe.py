@@ -126,7 +126,7 @@ class Prober:
         models = self.models
         with (
             models.trying({}, fast=Policy.FP32, measuring=True),
-            true_fp32(models.setting.device_type),
+            true_fp32(models.precision.device_type),
             torch.compiler.set_stance("force_eager"),
         ):
             yield

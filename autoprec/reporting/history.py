@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.errors import AutoPrecError, name_some
-from autoprec.guard.journal import EVENTS_FILE, EVENTS_VERSION
 from autoprec.planning.plan import PLAN_FILE, Plan
+from autoprec.session.journal import EVENTS_FILE, EVENTS_VERSION
 
 _MAX_STEP = 10**12
 _MAX_MESSAGE = 2000

@@ -44,8 +44,8 @@ def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 
 
 class Models:
-    def __init__(self, model: nn.Module, setting: regions.Setting) -> None:
-        self.setting = setting
+    def __init__(self, model: nn.Module, precision: regions.RunPrecision) -> None:
+        self.precision = precision
         self.roots: list[nn.Module] = []
         # Reference copies of the first model, which follow its plan under its names.
         self.twins: list[nn.Module] = []
@@ -69,12 +69,12 @@ class Models:
         for wrapper in (model, getattr(model, "_orig_mod", None)):
             if isinstance(wrapper, nn.parallel.DistributedDataParallel) and wrapper not in self.ddp:
                 self.ddp.append(wrapper)
-        if unwrap(model) not in self.everyone:
+        if unwrap(model) not in self.all:
             (self.twins if twin else self.roots).append(unwrap(model))
         self.scan()
 
     @property
-    def everyone(self) -> list[nn.Module]:
+    def all(self) -> list[nn.Module]:
         return self.roots + self.twins
 
     def scan(self) -> None:
@@ -108,35 +108,35 @@ class Models:
     def apply(self, policies: Mapping[str, Policy], briefly: bool = False) -> None:
         self.policies = policies
         by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
-        for model in self.everyone:
-            regions.install(model, by_module, self.setting, briefly)
+        for model in self.all:
+            regions.install(model, by_module, self.precision, briefly)
         wide_attention = any(p is Policy.FP32 and hasattr(module, "is_causal") for module, p in by_module.items())
-        self._avoid_flash(wide_attention or self.setting.measuring or self.setting.fast is Policy.FP32)
+        self._avoid_flash(wide_attention or self.precision.measuring or self.precision.fast is Policy.FP32)
 
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
-        before, setting = self.policies, self.setting
+        before, precision = self.policies, self.precision
         try:
-            self.setting = dataclasses.replace(setting, **changes)
+            self.precision = dataclasses.replace(precision, **changes)
             self.apply(policies, briefly=True)
             yield
         finally:
-            self.setting = setting
+            self.precision = precision
             self.apply(before)
 
     def remove(self) -> None:
-        for model in self.everyone:
+        for model in self.all:
             regions.remove(model)
         self._avoid_flash(False)
 
     def autocast(self) -> torch.autocast:
-        return regions.autocast(self.setting, self.setting.fast)
+        return regions.autocast(self.precision, self.precision.fast)
 
     def no_autocast(self) -> torch.autocast:
-        return regions.autocast(self.setting, Policy.FP32)
+        return regions.autocast(self.precision, Policy.FP32)
 
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
-        return rehearsal(self.setting.device_type, DTYPES[self.setting.fast])
+        return rehearsal(self.precision.device_type, DTYPES[self.precision.fast])
 
     def identity(self) -> ModelId:
         """The same for a model with and without adapters, quantization or a resized vocabulary."""

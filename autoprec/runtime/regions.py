@@ -25,7 +25,7 @@ _MAX_SHOWN = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class RunPrecision:
     """What all regions of a run share."""
 
     device_type: str
@@ -37,8 +37,10 @@ class Setting:
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
-    setting: Setting
+class RegionSpec:
+    """How one module computes."""
+
+    precision: RunPrecision
     policy: Policy
     # Whether inputs and weights are upcast.
     wide: bool
@@ -50,20 +52,27 @@ class Spec:
     # A wide region shows these weights in fp32. A fast one takes back the originals.
     weights: tuple[upcast.Slot, ...] = ()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"precision" if key == "setting" else key: value for key, value in state.items()})
+
+
+# The names under which models pickled by the first release refer to these classes.
+Setting, Spec = RunPrecision, RegionSpec
+
 
 class Region(Wrapper):
-    spec: Spec | None = None
+    spec: RegionSpec | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spec = self.spec
         if spec is None:
             return self.call_inner(*args, **kwargs)
-        if spec.entry_point and spec.setting.device_type == "cpu" and not torch.compiler.is_compiling():
-            with rehearsal("cpu", DTYPES[spec.setting.fast]):
+        if spec.entry_point and spec.precision.device_type == "cpu" and not torch.compiler.is_compiling():
+            with rehearsal("cpu", DTYPES[spec.precision.fast]):
                 return self._run(spec, args, kwargs)
         return self._run(spec, args, kwargs)
 
-    def _run(self, spec: Spec, args: Any, kwargs: Any) -> Any:
+    def _run(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
         if spec.wide:
             args = tuple(_widen(value) for value in args)
             kwargs = {key: _widen(value) for key, value in kwargs.items()}
@@ -77,26 +86,26 @@ class Region(Wrapper):
             upcast.swap_back(swapped)
         return cast(output, torch.float32) if spec.fp32_outputs else output
 
-    def _compute(self, spec: Spec, args: Any, kwargs: Any) -> Any:
+    def _compute(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
         if spec.product:
             return linear(self.module, spec.product, args[0] if args else [*kwargs.values()][-1], spec.policy)
-        with autocast(spec.setting, spec.policy):
+        with autocast(spec.precision, spec.policy):
             return self.call_inner(*args, **kwargs)
 
 
-def autocast(setting: Setting, policy: Policy) -> torch.autocast:
+def autocast(precision: RunPrecision, policy: Policy) -> torch.autocast:
     if policy is Policy.FP32:
-        return torch.autocast(setting.device_type, enabled=False)
+        return torch.autocast(precision.device_type, enabled=False)
     # The weight cache ignores dtype, so only one format may use it.
-    return torch.autocast(setting.device_type, DTYPES[policy], cache_enabled=policy is setting.fast)
+    return torch.autocast(precision.device_type, DTYPES[policy], cache_enabled=policy is precision.fast)
 
 
-def install(model: nn.Module, policies: Mapping[nn.Module, Policy], setting: Setting, briefly: bool) -> None:
+def install(model: nn.Module, policies: Mapping[nn.Module, Policy], precision: RunPrecision, briefly: bool) -> None:
     """Make the regions of `model` those that `policies` call for.
 
     `briefly` leaves needless regions in place, idle: torch.compile drops its graphs when one is replaced.
     """
-    specs = _Resolver(policies, setting).resolve(model)
+    specs = _Resolver(policies, precision).resolve(model)
     for module in model.modules():
         keep_trainable_layout(module)
         _set(module, specs.get(module), briefly)
@@ -112,7 +121,7 @@ def is_collection(module: nn.Module) -> bool:
     return isinstance(module, _COLLECTIONS) and type(module).forward is nn.Module.forward
 
 
-def _set(module: nn.Module, spec: Spec | None, briefly: bool) -> None:
+def _set(module: nn.Module, spec: RegionSpec | None, briefly: bool) -> None:
     region = vars(module).get(_REGION)
     if region is not None:
         if region.is_outermost and (spec is not None or briefly):
@@ -130,31 +139,31 @@ def _set(module: nn.Module, spec: Spec | None, briefly: bool) -> None:
 class _Resolver:
     """A policy covers a module's own arithmetic and its children without weight matrices."""
 
-    def __init__(self, policies: Mapping[nn.Module, Policy], setting: Setting) -> None:
+    def __init__(self, policies: Mapping[nn.Module, Policy], precision: RunPrecision) -> None:
         self.policies = policies
-        self.setting = setting
-        self.specs: dict[nn.Module, Spec] = {}
+        self.precision = precision
+        self.specs: dict[nn.Module, RegionSpec] = {}
 
-    def resolve(self, model: nn.Module) -> dict[nn.Module, Spec]:
-        self._visit(model, self.setting.fast, root=True)
+    def resolve(self, model: nn.Module) -> dict[nn.Module, RegionSpec]:
+        self._visit(model, self.precision.fast, root=True)
         return self.specs
 
     def _visit(self, module: nn.Module, outer: Policy, root: bool = False) -> None:
-        fast = self.setting.fast
+        fast = self.precision.fast
         kind = linear_kind(module) if _has_own_forward(module) else None
         policy = self._policy(module, kind, outer)
         product = kind if self._needs_own_product(module, kind, policy) else None
         wide = product is None and (policy is not fast or fast is Policy.FP32)
         weights = _shown(module) if wide else _slots(*_with_base(module)) if outer is not fast else ()
-        if self.setting.measuring and fast is Policy.FP32:
+        if self.precision.measuring and fast is Policy.FP32:
             # The reference pass upcasts operation by operation, but a convolution checks its bias before.
             weights = tuple(slot for slot in weights if slot[1] == "bias")
         # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
         entry_point = root or hasattr(type(module), "main_input_name")
         looks_up = wide and isinstance(module, nn.Embedding)
         if entry_point or product or policy is not outer or (wide and _dtypes(weights) & {*HALVES}) or looks_up:
-            fp32_outputs = wide or policy is not fast or outer is not fast or (root and self.setting.fp32_outputs)
-            self.specs[module] = Spec(self.setting, policy, wide, fp32_outputs, entry_point, product, weights)
+            fp32_outputs = wide or policy is not fast or outer is not fast or (root and self.precision.fp32_outputs)
+            self.specs[module] = RegionSpec(self.precision, policy, wide, fp32_outputs, entry_point, product, weights)
         for child in _children(module):
             self._visit(child, policy)
 
@@ -166,13 +175,13 @@ class _Resolver:
             module in self.policies
             or policy is Policy.FP32
             or (compute in HALVES and compute is not DTYPES[policy])
-            or (kind == "8bit" and self.setting.measuring)
+            or (kind == "8bit" and self.precision.measuring)
             # bitsandbytes would round a trainable bias in place.
             or getattr(module.bias, "requires_grad", False)
         )
 
     def _policy(self, module: nn.Module, kind: str | None, outer: Policy) -> Policy:
-        fast = self.setting.fast
+        fast = self.precision.fast
         policy = self.policies.get(module)
         if policy is not None:
             return Policy.FP32 if policy is Policy.RESCALED and kind is None else policy

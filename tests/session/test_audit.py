@@ -29,7 +29,7 @@ def trainable(model):
     return {name for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def test_g1_an_adapter_loaded_for_inference(tmp_path):
+def test_an_adapter_loaded_for_inference(tmp_path):
     cases.lora(cases.causal()).save_pretrained(tmp_path)
     stock_records_no_inf_check(PeftModel.from_pretrained(cases.causal(), tmp_path), tmp_path)
     model = PeftModel.from_pretrained(cases.causal(), tmp_path)
@@ -38,13 +38,13 @@ def test_g1_an_adapter_loaded_for_inference(tmp_path):
     assert not trainable(model)
 
 
-def test_g2_kbit_preparation_after_the_adapter(tmp_path):
+def test_kbit_preparation_after_the_adapter(tmp_path):
     stock_records_no_inf_check(prepare_model_for_kbit_training(cases.lora(cases.causal())), tmp_path)
     with pytest.raises(AutoPrecError, match="prepare_model_for_kbit_training freezes them when it runs after"):
         trained(prepare_model_for_kbit_training(cases.lora(cases.causal())), DATA, tmp_path)
 
 
-def test_g3_an_optimizer_built_before_the_adapter_is_rebound(tmp_path, said):
+def test_an_optimizer_built_before_the_adapter_is_rebound(tmp_path, said):
     def early():
         base = cases.causal()
         optimizer = torch.optim.AdamW(base.parameters(), 1e-3)
@@ -60,7 +60,7 @@ def test_g3_an_optimizer_built_before_the_adapter_is_rebound(tmp_path, said):
 
 
 @pytest.mark.parametrize("rates", [(0.1, 0.1), (0.1, 0.2)])
-def test_g4_a_replaced_head_is_rebound_unless_its_learning_rate_is_unclear(rates, device):
+def test_a_replaced_head_is_rebound_unless_its_learning_rate_is_unclear(rates, device):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).to(device)
     groups = [{"params": [model[0].weight, model[1].weight]}, {"params": [model[0].bias, model[1].bias]}]
     optimizer = torch.optim.SGD([{**group, "lr": rate} for group, rate in zip(groups, rates, strict=True)])
@@ -91,7 +91,7 @@ def test_parameters_left_out_of_the_optimizer_are_named_not_guessed_at():
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("warmup_steps", [0, 3])
 @pytest.mark.parametrize("head", [["lm_head"], None])
-def test_g5_reentrant_checkpointing_over_frozen_inputs_is_repaired(head, warmup_steps, device, said):
+def test_reentrant_checkpointing_over_frozen_inputs_is_repaired(head, warmup_steps, device, said):
     model = cases.lora(cases.causal(), modules_to_save=head).to(device).train()
     exact = fp32_gradients(model, [BATCH])
     model._set_gradient_checkpointing(True, lambda function, *args: checkpoint(function, *args, use_reentrant=True))
@@ -103,7 +103,7 @@ def test_g5_reentrant_checkpointing_over_frozen_inputs_is_repaired(head, warmup_
     assert "Repaired" in said()
 
 
-def test_g6_adapters_off_the_loss_path(tmp_path):
+def test_adapters_off_the_loss_path(tmp_path):
     def model():
         return cases.lora(cases.gemma3(multimodal=True), target_modules=r".*vision_tower.*q_proj")
 
@@ -113,7 +113,7 @@ def test_g6_adapters_off_the_loss_path(tmp_path):
             trained(model(), DATA, tmp_path, gradient_checkpointing=checkpointing)
 
 
-def test_g7_idle_adapters_get_one_note(tmp_path, said):
+def test_idle_adapters_get_one_note(tmp_path, said):
     model = cases.lora(cases.gemma3(multimodal=True), target_modules=["q_proj"])
     before = weights(model)
     trained(model, DATA, tmp_path)
@@ -121,7 +121,7 @@ def test_g7_idle_adapters_get_one_note(tmp_path, said):
     assert said().count("are idle") == 1
 
 
-def test_g7_a_second_optimizer_may_be_idle(device):
+def test_a_second_optimizer_may_be_idle(device):
     model = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)]).to(device)
     optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in model]
     inputs, stock = torch.ones(2, 4, device=device), torch.amp.GradScaler(device)

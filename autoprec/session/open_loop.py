@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from autoprec.guard.run import Run
-from autoprec.guard.tuner import SCALE_STEP
 from autoprec.planning.plan import number
 from autoprec.planning.scale import MAX_SCALE, MIN_SCALE, STOCK_SCALE
 from autoprec.runtime.snapshot import gradients_set_aside
 from autoprec.runtime.tensors import floats, local
+from autoprec.session.run import Run
+from autoprec.session.tuner import SCALE_STEP
 
 _NOT_FINITE = (
     "the loss, or its gradient at any scale, is not finite. Look for labels that are all -100, the log of zero, "

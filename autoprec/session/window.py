@@ -9,14 +9,14 @@ from collections.abc import Callable
 import torch
 
 from autoprec.errors import AutoPrecError
-from autoprec.guard import causes
-from autoprec.guard.run import Run
-from autoprec.guard.tuner import SCALE_STEP
 from autoprec.planning.plan import number
 from autoprec.profiling.probe import Batch
 from autoprec.profiling.trace import is_overflow_error
 from autoprec.runtime.fp32 import InFp32
 from autoprec.runtime.snapshot import Restore
+from autoprec.session import causes
+from autoprec.session.run import Run
+from autoprec.session.tuner import SCALE_STEP
 
 # Tries at a lower scale after the diagnosis has found nothing more.
 _BLIND_TRIES = 3

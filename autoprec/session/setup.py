@@ -10,13 +10,13 @@ from torch import nn
 
 from autoprec.config import AutoPrecConfig
 from autoprec.errors import AutoPrecError
-from autoprec.guard.journal import Journal
 from autoprec.hardware import Hardware
 from autoprec.planning.names import match_overrides
 from autoprec.planning.plan import Plan
 from autoprec.planning.planner import with_overrides
 from autoprec.planning.policy import Policy
 from autoprec.runtime.models import Models
+from autoprec.session.journal import Journal
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -10,7 +10,6 @@ import torch
 
 from autoprec.config import AutoPrecConfig
 from autoprec.errors import name_some
-from autoprec.guard.journal import Journal
 from autoprec.planning.plan import Plan, describe, number, percent
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import Policy
@@ -19,6 +18,7 @@ from autoprec.planning.scale import MIN_SCALE, first_scale, fitting_scale
 from autoprec.planning.search import Search
 from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.runtime.scaler import LossScaler
+from autoprec.session.journal import Journal
 
 # Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
 _ROUNDS = 12

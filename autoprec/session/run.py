@@ -9,10 +9,10 @@ import math
 import torch
 
 from autoprec.config import AutoPrecConfig
-from autoprec.guard.journal import Journal
-from autoprec.guard.tuner import Tuner
 from autoprec.profiling.probe import Prober
 from autoprec.runtime.scaler import LossScaler
+from autoprec.session.journal import Journal
+from autoprec.session.tuner import Tuner
 
 # Every step up to this one is recorded for the report, and then every tenth.
 _RECORD_ALL = 1000

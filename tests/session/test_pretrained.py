@@ -19,7 +19,7 @@ def batches_for(name, count):
     return Workload(name, rows=2, length=48).batches(count, SAMPLE, ["text", "summary"], "cpu")
 
 
-def test_r1_flan_t5_small_has_fp32s_gradients_with_all_linear_layers_in_fp16(device):
+def test_flan_t5_small_has_fp32s_gradients_with_all_linear_layers_in_fp16(device):
     name = "google/flan-t5-small"
     model, batches = Workload(name).load(device), batches_for(name, 2)
     assert stock_error(model, batches[0]) == math.inf
@@ -34,7 +34,7 @@ def test_r1_flan_t5_small_has_fp32s_gradients_with_all_linear_layers_in_fp16(dev
     assert counter.shares()["fp16"] >= 0.99
 
 
-def test_r2_flan_t5_base_loaded_in_fp16_has_fp32s_loss(tmp_path, device):
+def test_flan_t5_base_loaded_in_fp16_has_fp32s_loss(tmp_path, device):
     name = "google/flan-t5-base"
     model = tf.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float16).to(device)
     (batch,) = batches_for(name, 1)

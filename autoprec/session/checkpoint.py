@@ -9,9 +9,9 @@ from typing import Any
 
 from autoprec.errors import AutoPrecError
 from autoprec.files import read_json, write_atomically
-from autoprec.guard.tuner import Progress
 from autoprec.planning.plan import PLAN_FILE, Plan
 from autoprec.runtime.scaler import is_usable
+from autoprec.session.tuner import Progress
 
 STATE_FILE = "autoprec_state.json"
 STATE_VERSION = 1

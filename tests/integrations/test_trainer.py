@@ -35,7 +35,7 @@ def close(first, second, tolerance=0.01):
     return first == pytest.approx(second, rel=tolerance)
 
 
-def test_s1_trains_like_fp32_where_stock_logs_a_loss_of_zero(tmp_path, device):
+def test_trains_like_fp32_where_stock_logs_a_loss_of_zero(tmp_path, device):
     stock = trained(cases.mt5(), DATA, tmp_path / "stock", StockTrainer, device=device)
     assert set(logged(stock)) == {0.0}
     assert math.isnan(stock.evaluate()["eval_loss"])
@@ -71,7 +71,7 @@ def test_a_healthy_bf16_run_matches_stock_bit_for_bit(tmp_path):
     assert same_weights(*(weights(run.model) for run in runs))
 
 
-def test_s3_no_early_step_is_skipped(tmp_path, device):
+def test_no_early_step_is_skipped(tmp_path, device):
     def model():
         steep = cases.causal()
         steep.lm_head.weight.data *= 50
@@ -86,7 +86,7 @@ def test_s3_no_early_step_is_skipped(tmp_path, device):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2, 5])
-def test_r5_is_replayed_within_an_accumulation_window(accumulation, tmp_path, device):
+def test_is_replayed_within_an_accumulation_window(accumulation, tmp_path, device):
     settings = {"gradient_accumulation_steps": accumulation, "device": device, "learning_rate": 1e-4}
     stock = trained(cases.rare_overflow(), WITH_RARE, tmp_path, StockTrainer, **settings)
     assert not all(map(math.isfinite, logged(stock, "grad_norm")))
@@ -188,7 +188,7 @@ def test_a_training_step_that_calls_the_model_itself_is_guarded(tmp_path):
         assert close(logged(trained(cases.gemma3(), DATA, tmp_path, kind)), logged(exact))
 
 
-def test_s4_clipping_twice_and_a_short_last_window(tmp_path):
+def test_clipping_twice_and_a_short_last_window(tmp_path):
     def run(kind, **settings):
         class Clip(tf.TrainerCallback):
             def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
@@ -204,7 +204,7 @@ def test_s4_clipping_twice_and_a_short_last_window(tmp_path):
     assert close(run(AutoPrecTrainer), run(tf.Trainer, fp16=False))
 
 
-def test_d1_a_batch_without_labels_is_skipped_and_the_scheduler_waits(tmp_path, said):
+def test_a_batch_without_labels_is_skipped_and_the_scheduler_waits(tmp_path, said):
     data = cases.rows([*CALM[:4], UNLABELLED, *CALM[4:]])
     assert logged(trained(cases.causal(), data, tmp_path, StockTrainer))[4] == 0.0
     trainer = trained(cases.causal(), data, tmp_path)

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from autoprec.errors import name_some
-from autoprec.guard.journal import Journal
 from autoprec.planning.names import fold, is_adapter
 from autoprec.profiling.probe import Batch, Prober
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.tensors import floats
+from autoprec.session.journal import Journal
 
 
 def check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None:

@@ -30,7 +30,7 @@ def dtypes(model, trainable):
 
 
 @pytest.mark.parametrize("method", ADAPTERS)
-def test_w1_fp16_trainable_weights_train(method, tmp_path, device):
+def test_fp16_trainable_weights_train(method, tmp_path, device):
     def model():
         base = cases.causal("qwen2")
         base.model.layers[0].mlp.down_proj.weight.data *= 1e3
@@ -45,7 +45,7 @@ def test_w1_fp16_trainable_weights_train(method, tmp_path, device):
     assert dtypes(trainer.model, False) <= {torch.float16}
 
 
-def test_w2_full_eval_does_not_round_the_master_weights(tmp_path):
+def test_full_eval_does_not_round_the_master_weights(tmp_path):
     stock = trainer_for(cases.causal(), DATA, tmp_path, StockTrainer, fp16_full_eval=True)
     stock.evaluate()
     with pytest.raises(ValueError, match="unscale FP16"):
@@ -57,7 +57,7 @@ def test_w2_full_eval_does_not_round_the_master_weights(tmp_path):
     assert logged(trainer)[-1] < logged(trainer)[0]
 
 
-def test_w3_small_updates_reach_bf16_weights(tmp_path):
+def test_small_updates_reach_bf16_weights(tmp_path):
     def unmoved(trainer):
         return float((trainer.model.lm_head.weight == cases.causal().bfloat16().lm_head.weight).float().mean())
 
@@ -66,7 +66,7 @@ def test_w3_small_updates_reach_bf16_weights(tmp_path):
     assert unmoved(trained(cases.causal().bfloat16(), DATA, tmp_path, **settings)) == 0
 
 
-def test_w5_fp16_whisper_generates_from_fp32_features(device):
+def test_fp16_whisper_generates_from_fp32_features(device):
     sizes = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads")}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     config = tf.WhisperConfig(

@@ -12,7 +12,7 @@ from support import python
 
 from autoprec import Plan
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import math, sys
 import cases, torch, transformers

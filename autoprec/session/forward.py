@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from autoprec.guard import causes
-from autoprec.guard.run import Run
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, is_broken
 from autoprec.profiling.trace import is_overflow_error
 from autoprec.runtime.fp32 import InFp32
+from autoprec.session import causes
+from autoprec.session.run import Run
 
 
 class Forward:

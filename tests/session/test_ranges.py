@@ -53,7 +53,7 @@ def test_range_alone_keeps_every_linear_layer_in_fp16(case, device):
     assert counter.shares()["fp16"] == 1
 
 
-def test_r8_left_padding_with_low_scores(device):
+def test_left_padding_with_low_scores(device):
     batches = [cases.batch(seed, left_padding=4) for seed in range(4)]
     model = cases.lora(cases.low_scores().half()).to(device)
     assert stock_error(model, batches[0]) == math.inf
@@ -108,7 +108,7 @@ def test_conv1d_is_rescaled(device):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("policy", [None, "bf16", "fp32"])
-def test_r11_quantized_layers_follow_their_policy(bits, policy, device, tmp_path):
+def test_quantized_layers_follow_their_policy(bits, policy, device, tmp_path):
     source = cases.causal()
     mlp = source.model.layers[0].mlp
     mlp.up_proj.weight.data *= 3e3
@@ -125,7 +125,7 @@ def test_r11_quantized_layers_follow_their_policy(bits, policy, device, tmp_path
     assert_like_fp32(autoprec_errors(model, BATCHES[:4], exact, overrides=overrides)[0])
 
 
-def test_r9_a_weight_that_fp16_cannot_hold_is_named(device):
+def test_a_weight_that_fp16_cannot_hold_is_named(device):
     model = cases.causal().bfloat16()
     model.model.norm.weight.data[0] = 1e5
     model = model.half().to(device)

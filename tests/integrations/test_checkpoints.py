@@ -20,7 +20,7 @@ from autoprec.cli import main
 from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.curves import StockTrainer
 
-SAMPLES = Path(__file__).parent / "samples" / "v1"
+SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 CALM = [cases.batch(seed) for seed in range(7)]
 DATA = cases.rows([*CALM[:3], cases.batch(9, rare=True), *CALM[3:]])
 SAVING = {"save_strategy": "steps", "save_steps": 1}
@@ -45,7 +45,7 @@ def test_resume_is_bit_identical_and_does_not_profile_again(case, tmp_path):
 
 
 @pytest.mark.parametrize("state", ["drained", "empty", "missing", "sound"])
-def test_s2_a_stock_checkpoint_resumes_with_a_calibrated_scale(state, tmp_path, said):
+def test_a_stock_checkpoint_resumes_with_a_calibrated_scale(state, tmp_path, said):
     data = cases.rows(CALM[:4])
     unbroken = trained(cases.causal(), data, tmp_path, StockTrainer, **SAVING)
     folder = tmp_path / "checkpoint-2"

@@ -32,7 +32,7 @@ def warmed_up(model, **config):
     return autoprec_errors(model, CALM[:1], warmup_steps=1, **config)[1]
 
 
-def test_r5_a_rare_token_is_widened_and_replayed(device, said):
+def test_a_rare_token_is_widened_and_replayed(device, said):
     model = cases.rare_overflow().to(device)
     assert stock_error(model, CALM[0]) < 0.01
     assert stock_error(model, RARE) == math.inf
@@ -77,7 +77,7 @@ def test_a_replay_draws_the_same_dropout_masks():
     assert after_replay == after_fp32
 
 
-def test_r10_batch_norm_statistics_are_rolled_back(device):
+def test_batch_norm_statistics_are_rolled_back(device):
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)).to(device)
     inputs = [torch.randn(16, 8, device=device) * size for size in (1, 1, 1, 1, 1e5, 1)]
     exact, stock = copy.deepcopy(model), copy.deepcopy(model)
@@ -155,7 +155,7 @@ def ctc(model, frames, targets):
     return nn.functional.ctc_loss(scores, targets, (len(frames),) * 2, (targets.shape[1],) * 2)
 
 
-def test_d3_a_ctc_target_that_is_too_long_leaves_scale_and_plan_alone(device, said):
+def test_a_ctc_target_that_is_too_long_leaves_scale_and_plan_alone(device, said):
     model = nn.Linear(8, 6).to(device)
     frames, targets = torch.randn(5, 2, 8, device=device), torch.randint(1, 6, (2, 9), device=device)
     assert ctc(model, frames, targets) == math.inf
@@ -171,7 +171,7 @@ def test_d3_a_ctc_target_that_is_too_long_leaves_scale_and_plan_alone(device, sa
     assert "CTC" in said()
 
 
-def test_d2_a_nan_input_is_named_with_its_step(device):
+def test_a_nan_input_is_named_with_its_step(device):
     model = cases.causal().to(device)
     engine = warmed_up(model, on_bad_batch="raise")
     features = torch.full((4, 12, 32), math.nan)

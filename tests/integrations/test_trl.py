@@ -43,7 +43,7 @@ def run(name, stack, model, data, folder, extra=None, **settings):
 
 @pytest.mark.parametrize("multimodal", [False, True], ids=["text", "multimodal"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_r3_dpo_with_lora_follows_fp32(multimodal, dtype, tmp_path, device):
+def test_dpo_with_lora_follows_fp32(multimodal, dtype, tmp_path, device):
     def dpo(stack):
         model, extra = cases.gemma3(multimodal).to(dtype), {"peft_config": LoraConfig(**LORA)}
         settings = {"gradient_accumulation_steps": 2, "learning_rate": 0.003, "beta": 1.0, "device": device}
@@ -90,7 +90,7 @@ def test_sft_covers_the_fused_loss(tmp_path, device):
     assert 0.85 < counter.shares()["fp16"] < 1
 
 
-def test_d1_sft_does_not_log_zero_for_a_batch_without_labels(tmp_path, said):
+def test_sft_does_not_log_zero_for_a_batch_without_labels(tmp_path, said):
     data = Dataset.from_list([{"input_ids": [5, 6, 7], "labels": [5, 6, 7] if i < 4 else [-100] * 3} for i in range(8)])
     settings = {"dataset_kwargs": {"skip_prepare_dataset": True}}
     assert logged(run("SFT", "stock", cases.causal(), data, tmp_path, **settings))[1] == 0.0
@@ -133,7 +133,7 @@ def test_grpo_generates_once_per_step_and_follows_fp32(adapter, tmp_path):
     assert norms == pytest.approx(exact_norms, rel=0.02)
 
 
-def test_w4_qlora_adapters_stay_fp32_and_unrounded(tmp_path):
+def test_qlora_adapters_stay_fp32_and_unrounded(tmp_path):
     def adapters(kind):
         model = cases.lora(cases.quantized(cases.causal(), tmp_path, 4))
         args = arguments(tmp_path, trl.SFTConfig, fp16=False, bf16=True)
