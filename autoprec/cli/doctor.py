@@ -8,8 +8,8 @@ import json
 import sys
 from pathlib import Path
 
-from autoprec.cli.console import note
 from autoprec.cli.report import check_page_path, write_page
+from autoprec.console import note
 from autoprec.errors import AutoPrecError
 from autoprec.reporting.findings import Diagnosis
 from autoprec.reporting.page import diagnosis_page

@@ -13,12 +13,12 @@ import torch
 import transformers
 
 from autoprec.checkup import check_up
-from autoprec.cli.console import count, explained, note
 from autoprec.cli.doctor_text import Pair
-from autoprec.cli.models import is_causal, load_model, load_model_config, load_tokenizer
-from autoprec.cli.schema import ModelSection
+from autoprec.console import count, explained, note
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
+from autoprec.recipe.models import is_causal, load_model, load_model_config, load_tokenizer
+from autoprec.recipe.schema import ModelSection
 from autoprec.reporting.findings import Diagnosis
 
 _ROWS_PER_BATCH = 2

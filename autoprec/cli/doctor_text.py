@@ -8,13 +8,13 @@ import zlib
 from collections import Counter
 from pathlib import Path
 
-from autoprec.cli.console import note
-from autoprec.cli.data.columns import Layout, find_layout
-from autoprec.cli.data.encoding import detect_encoding, open_text
-from autoprec.cli.data.examples import Example, read_examples
-from autoprec.cli.data.sources import source_rows
-from autoprec.cli.tasks import TASKS
+from autoprec.console import note
+from autoprec.data.columns import Layout, find_layout
+from autoprec.data.encoding import detect_encoding, open_text
+from autoprec.data.examples import Example, read_examples
+from autoprec.data.sources import source_rows
 from autoprec.errors import AutoPrecError, name_some
+from autoprec.recipe.tasks import TASKS
 
 Pair = tuple[str, str]
 """An input and its target, which may be empty."""

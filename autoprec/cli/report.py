@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from autoprec.cli.console import note
+from autoprec.console import note
 from autoprec.errors import AutoPrecError
 from autoprec.files import write_atomically
 from autoprec.reporting.history import read_run

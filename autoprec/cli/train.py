@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 
-from autoprec.cli.bundled import bundled_names
+from autoprec.recipe.bundled import bundled_names
 
 SUMMARY = "fine-tune a model from a YAML recipe"
 
@@ -18,14 +18,14 @@ _EXAMPLES = """examples:
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
 
-    from autoprec.cli.recipe import load_recipe
-    from autoprec.cli.run_folder import choose_folder
-    from autoprec.cli.training import train
+    from autoprec.recipe.loading import load_recipe
+    from autoprec.recipe.run_folder import choose_folder
+    from autoprec.recipe.runner import run_recipe
 
     recipe = load_recipe(options.recipe, options.overrides)
     folder = choose_folder(recipe, resume=options.resume, overwrite=options.overwrite)
     same = [word for word in options.overrides if not word.startswith("training.resume_from_checkpoint=")]
-    return train(recipe, folder, shlex.join(["autoprec", "train", options.recipe, *same, "--resume"]))
+    return run_recipe(recipe, folder, shlex.join(["autoprec", "train", options.recipe, *same, "--resume"]))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from autoprec.cli.console import explained
-from autoprec.cli.data.columns import Layout
-from autoprec.cli.data.encoding import detect_encoding, open_text
-from autoprec.cli.data.json_rows import json_rows
-from autoprec.cli.data.tables import table_rows
+from autoprec.console import explained
+from autoprec.data.columns import Layout
+from autoprec.data.encoding import detect_encoding, open_text
+from autoprec.data.json_rows import json_rows
+from autoprec.data.tables import table_rows
 from autoprec.errors import AutoPrecError, did_you_mean
 
 Rows = Iterator[tuple[str, dict[str, Any]]]

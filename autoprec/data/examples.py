@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autoprec.cli.console import count, note
-from autoprec.cli.data.columns import Layout, find_layout, fold, missing_columns
-from autoprec.cli.data.sources import source_rows
+from autoprec.console import count, note
+from autoprec.data.columns import Layout, find_layout, fold, missing_columns
+from autoprec.data.sources import source_rows
 from autoprec.errors import AutoPrecError, name_some
 
 Messages = list[dict[str, str]]

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import IO, cast
 
-from autoprec.cli.console import note
+from autoprec.console import note
 from autoprec.errors import AutoPrecError
 
 MAX_ROW_CHARACTERS = 64 * 1024 * 1024

@@ -1,4 +1,4 @@
-"""A recipe's examples as `datasets` on disk, so that their size is not bound by memory."""
+"""A recipe's training and evaluation examples, kept on disk so that their size is not bound by memory."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from pathlib import Path
 import datasets
 import pyarrow
 
-from autoprec.cli.console import count, explained
-from autoprec.cli.data.columns import Layout, with_names
-from autoprec.cli.data.examples import Example, read_examples
-from autoprec.cli.schema import DataSection
+from autoprec.console import count, explained
+from autoprec.data.columns import Layout, with_names
+from autoprec.data.examples import Example, read_examples
 from autoprec.errors import AutoPrecError
+from autoprec.recipe.schema import DataSection
 
 DEFAULT_EVAL_SHARE = 0.1
 DEFAULT_EVAL_LIMIT = 500

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autoprec.cli.callbacks import Progress
+from autoprec.recipe.callbacks import Progress
 
 
 @pytest.fixture

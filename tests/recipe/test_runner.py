@@ -11,11 +11,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from autoprec.cli.bundled import bundled_names
-from autoprec.cli.data.store import load_splits
-from autoprec.cli.recipe import load_recipe
-from autoprec.cli.tasks import TASKS
-from autoprec.cli.trainers import build_trainer
+from autoprec.recipe.bundled import bundled_names
+from autoprec.recipe.loading import load_recipe
+from autoprec.recipe.splits import load_splits
+from autoprec.recipe.tasks import TASKS
+from autoprec.recipe.trainer_builder import build_trainer
 
 needs_trl = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="TRL is an extra")
 

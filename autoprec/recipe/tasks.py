@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from autoprec.cli.data.columns import Layout
+from autoprec.data.columns import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """One value of a recipe's `task`: the transformers and PEFT names for it, and the columns that it reads."""
+
     auto_model: str
     peft_task: str
     layouts: tuple[Layout, ...]

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from autoprec.cli.data.columns import Layout, find_layout, fold, missing_columns
-from autoprec.cli.data.encoding import MAX_ROW_CHARACTERS, detect_encoding, open_text
+from autoprec.data.columns import Layout, find_layout, fold, missing_columns
+from autoprec.data.encoding import MAX_ROW_CHARACTERS, detect_encoding, open_text
 from autoprec.errors import AutoPrecError
 
 MAX_TITLE_LINES = 30

@@ -1,4 +1,4 @@
-"""A run's folder: what an earlier run left there, and going on from it or replacing it when asked."""
+"""The folder that a run writes to. An earlier run there is resumed or replaced only when the user asks."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from autoprec.cli.schema import Recipe
 from autoprec.errors import AutoPrecError, name_some
 from autoprec.files import read_yaml, write_atomically
+from autoprec.recipe.schema import Recipe
 
 LABELS_FILE = "id2label.json"
 
@@ -53,7 +53,7 @@ class RunFolder:
     """Whether what the folder holds is this run's own earlier part."""
 
     def start(self, recipe: Recipe) -> None:
-        """Remove an earlier run's files and nothing else: the user may keep other things here."""
+        """Save the recipe, and remove an earlier run's files but no others: the user may keep things here."""
         for pattern in (_RESULTS_FILE,) if self.continues else _LEFTOVERS:
             for path in list(self.path.glob(pattern)):
                 if path.is_dir() and not path.is_symlink():
@@ -89,7 +89,7 @@ def _check_usable(folder: Path, model: Path) -> None:
 
 
 def _named_checkpoint(recipe: Recipe) -> Path | None:
-    """TrainingArguments only stores `resume_from_checkpoint`, and leaves acting on it to the caller."""
+    """The checkpoint in `training.resume_from_checkpoint`, a setting that Trainer itself never reads."""
     named = recipe.training.get("resume_from_checkpoint")
     if named is None:
         return None

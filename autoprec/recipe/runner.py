@@ -1,4 +1,4 @@
-"""One run of a recipe, from the checks to the saved model."""
+"""Runs a recipe: reads its data, trains, evaluates and saves the model."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import json
 import sys
 from typing import Any
 
-from autoprec.cli.console import count, explained, note
-from autoprec.cli.run_folder import LABELS_FILE, RunFolder
-from autoprec.cli.schema import Recipe
-from autoprec.cli.tasks import TASKS
+from autoprec.console import count, explained, note
 from autoprec.errors import AutoPrecError
 from autoprec.files import write_atomically
+from autoprec.recipe.run_folder import LABELS_FILE, RunFolder
+from autoprec.recipe.schema import Recipe
+from autoprec.recipe.tasks import TASKS
 
 Metrics = dict[str, float]
 
@@ -21,12 +21,12 @@ _MEMORY_ADVICE = (
 )
 
 
-def train(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
+def run_recipe(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
     """Run the recipe and return the exit status."""
     # Each import takes seconds, so it waits until all that can be checked without it has been.
     import datasets
 
-    from autoprec.cli.data.store import load_splits
+    from autoprec.recipe.splits import load_splits
 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
@@ -35,7 +35,7 @@ def train(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
 
     import torch
 
-    from autoprec.cli.trainers import build_trainer
+    from autoprec.recipe.trainer_builder import build_trainer
 
     with (
         explained("the device ran out of memory", _MEMORY_ADVICE, (torch.OutOfMemoryError,)),
@@ -52,7 +52,7 @@ def train(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
 def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
     from transformers import ProgressCallback
 
-    from autoprec.cli.callbacks import Progress, SaveOnSignal
+    from autoprec.recipe.callbacks import Progress, SaveOnSignal
 
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(Progress)
@@ -93,7 +93,7 @@ def _evaluate(trainer: Any) -> Metrics:
 
 
 def _check_best_metric(name: str | None, metrics: Metrics) -> None:
-    """Trainer would notice at its first evaluation in training, perhaps hours in."""
+    """Refuse a metric that the task does not measure. Trainer would fail at an evaluation, perhaps hours in."""
     if name is not None and f"eval_{name.removeprefix('eval_')}" not in metrics:
         known = ", ".join(key.removeprefix("eval_") for key in metrics)
         raise AutoPrecError(f"training.metric_for_best_model is {name!r}, but this task measures: {known}.")

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import transformers
 
-from autoprec.cli.console import explained
-from autoprec.cli.fields import fit_fields
-from autoprec.cli.schema import Recipe
-from autoprec.cli.tasks import TASKS
 from autoprec.config import load_config
+from autoprec.console import explained
 from autoprec.errors import AutoPrecError, did_you_mean
+from autoprec.recipe.fields import fit_fields
+from autoprec.recipe.schema import Recipe
+from autoprec.recipe.tasks import TASKS
 
 # Trainer accepts other values for these, and then fails far from the cause or trains nothing.
 _POSITIVE = (
@@ -66,7 +66,7 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
 
 
 def _try_optimizer(args: transformers.TrainingArguments) -> None:
-    """Trainer finds a missing package or scheduler option only when it trains, after the download."""
+    """Fail now if the optimizer lacks a package or the scheduler an option. Trainer would fail after the download."""
     # Some optimizers cannot be named without the model, and say so with a ValueError.
     with contextlib.suppress(ValueError):
         transformers.Trainer.get_optimizer_cls_and_kwargs(args)
@@ -75,7 +75,7 @@ def _try_optimizer(args: transformers.TrainingArguments) -> None:
 
 
 def _precision_flags(values: dict[str, Any], dtype: str) -> dict[str, bool]:
-    """Both flags, spelt out: TRL would turn bf16 on wherever fp16 is off."""
+    """Values for both `fp16` and `bf16`. Left unset, TRL would turn bf16 on wherever fp16 is off."""
     return {name: bool(values.get(name)) if dtype == "auto" else dtype == name for name in ("fp16", "bf16")}
 
 

@@ -9,10 +9,10 @@ import pytest
 import transformers
 
 from autoprec import AutoPrecError
-from autoprec.cli import schema
-from autoprec.cli.arguments import adapter_config, training_arguments
-from autoprec.cli.bundled import RECIPES, bundled_names
-from autoprec.cli.recipe import load_recipe
+from autoprec.recipe import schema
+from autoprec.recipe.arguments import adapter_config, training_arguments
+from autoprec.recipe.bundled import RECIPES, bundled_names
+from autoprec.recipe.loading import load_recipe
 
 DOCS = Path(__file__).parents[2] / "docs"
 BASE = "task: seq2seq\nmodel: {name: some/model}\ndata: {path: rows.csv}\n"

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from autoprec.cli.console import explained
-from autoprec.cli.data.examples import Example, Messages
-from autoprec.cli.data.store import Splits
-from autoprec.cli.schema import Recipe
-from autoprec.cli.tokenizing import fill
+from autoprec.console import explained
+from autoprec.data.examples import Example, Messages
 from autoprec.errors import AutoPrecError
+from autoprec.recipe.schema import Recipe
+from autoprec.recipe.splits import Splits
+from autoprec.recipe.tokenizing import fill
 
 
 def shape_for_trl(splits: Splits, recipe: Recipe, tokenizer: Any) -> Splits:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from autoprec.cli.data.store import Splits
 from autoprec.errors import AutoPrecError
+from autoprec.recipe.splits import Splits
 
 MAX_LABELS = 10_000
 
@@ -37,7 +37,7 @@ def find_labels(splits: Splits, source: str) -> list[str]:
 
 
 def number_labels(labels: list[str], known: Mapping[str, int] | None) -> dict[str, int]:
-    """A model that has these classes already keeps its own numbers, so that its trained head still fits."""
+    """A number for each label. A model that knows these labels keeps its numbers, so that its head still fits."""
     if known and set(labels) <= known.keys():
         return {label: int(number) for label, number in known.items()}
     return {label: number for number, label in enumerate(labels)}

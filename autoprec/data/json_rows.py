@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from autoprec.cli.data.columns import Layout, find_layout
-from autoprec.cli.data.encoding import MAX_ROW_CHARACTERS, detect_encoding, open_text
+from autoprec.data.columns import Layout, find_layout
+from autoprec.data.encoding import MAX_ROW_CHARACTERS, detect_encoding, open_text
 from autoprec.errors import AutoPrecError
 
 _CHUNK = 64 * 1024

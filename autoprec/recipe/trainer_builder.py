@@ -1,4 +1,4 @@
-"""From a recipe and its examples to a trainer. The weights load last, after all else has been checked."""
+"""Builds the trainer for a recipe and its examples. The weights load last, after all else has been checked."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from typing import Any
 import torch
 import transformers
 
-from autoprec.cli.arguments import adapter_config, training_arguments, trl_class
-from autoprec.cli.console import explained, note
-from autoprec.cli.conversations import shape_for_trl
-from autoprec.cli.data.store import Splits
-from autoprec.cli.labels import find_labels, number_labels
-from autoprec.cli.models import is_causal, load_model, load_model_config, load_tokenizer, quantization_options
-from autoprec.cli.schema import Recipe
-from autoprec.cli.tasks import TASKS
-from autoprec.cli.tokenizing import report_dropped, tokenize
 from autoprec.config import load_config
+from autoprec.console import explained, note
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
 from autoprec.integrations.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
 from autoprec.planning.policy import Policy
+from autoprec.recipe.arguments import adapter_config, training_arguments, trl_class
+from autoprec.recipe.conversations import shape_for_trl
+from autoprec.recipe.labels import find_labels, number_labels
+from autoprec.recipe.models import is_causal, load_model, load_model_config, load_tokenizer, quantization_options
+from autoprec.recipe.schema import Recipe
+from autoprec.recipe.splits import Splits
+from autoprec.recipe.tasks import TASKS
+from autoprec.recipe.tokenizing import report_dropped, tokenize
 from autoprec.runtime.tensors import DTYPES
 
 _MODEL_KINDS = {
@@ -95,7 +95,7 @@ def _check_model_kind(recipe: Recipe, config: Any) -> None:
 
 
 def _within_positions(recipe: Recipe, config: Any, tokenizer: Any) -> Recipe:
-    """The recipe with lengths that the model has positions for."""
+    """The recipe, with its maximum lengths lowered to the longest sequence that the model can take."""
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     # RoBERTa counts two positions that no token can take, and its tokenizer knows that.
     if positions - 2 == tokenizer.model_max_length:

@@ -9,10 +9,10 @@ from typing import Any
 import datasets
 import pyarrow.compute
 
-from autoprec.cli.console import count, note
-from autoprec.cli.data.store import Splits
-from autoprec.cli.schema import DataSection, Recipe
+from autoprec.console import count, note
 from autoprec.errors import AutoPrecError
+from autoprec.recipe.schema import DataSection, Recipe
+from autoprec.recipe.splits import Splits
 
 IGNORED = -100
 
@@ -41,7 +41,7 @@ def tokenize(splits: Splits, recipe: Recipe, tokenizer: Any, labels: Mapping[str
 
 
 def report_dropped(before: int, after: int, name: str, data: DataSection) -> None:
-    """Rows whose prompt fills the whole length have nothing left to learn from."""
+    """Say how many rows were dropped because their prompt alone fills `data.max_length`."""
     limit = f"data.max_length={data.max_length}"
     if not after:
         raise AutoPrecError(f"no {name} row fits in {limit} tokens with anything left to learn. Raise it.")
@@ -78,7 +78,7 @@ def _classification(batch: Batch, tokenizer: Any, data: DataSection, labels: Map
 
 
 def _causal_lm(batch: Batch, tokenizer: Any, data: DataSection) -> Batch:
-    """With a target, the loss is on the target alone."""
+    """Each row as one sequence. Where a row has a target, only the target's tokens count in the loss."""
     starts = tokenizer([fill(data.template, text) for text in batch["input"]], verbose=False)["input_ids"]
     paired = "target" in batch
     ends = tokenizer(batch["target"], add_special_tokens=False, verbose=False)["input_ids"] if paired else None

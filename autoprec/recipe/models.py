@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from autoprec.cli.console import explained, note
-from autoprec.cli.data.sources import is_hub_name
-from autoprec.cli.schema import ModelSection, QuantizationSection
+from autoprec.console import explained, note
+from autoprec.data.sources import is_hub_name
 from autoprec.errors import AutoPrecError
+from autoprec.recipe.schema import ModelSection, QuantizationSection
 
 _ADVICE = "Check the model's name and the network. For a gated model, accept its licence and run `hf auth login`."
 
@@ -48,7 +48,7 @@ def load_model(
     dtype: torch.dtype,
     **options: Any,
 ) -> torch.nn.Module:
-    """The weights in `dtype`, never in the checkpoint's own, which transformers would choose."""
+    """The model with its weights in `dtype`. By default, transformers would keep the dtype they were saved in."""
     note(f"loading {model.name}")
     if model.attn_implementation:
         options["attn_implementation"] = model.attn_implementation
@@ -82,7 +82,7 @@ def _advice(model: ModelSection) -> str:
 
 
 def is_causal(config: Any) -> bool:
-    """transformers offers BERT as a causal model too. It would see the tokens that it is to predict."""
+    """Whether the model looks only at earlier tokens. transformers lists BERT as causal too, though it looks ahead."""
     if config.is_encoder_decoder:
         return False
     return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False)

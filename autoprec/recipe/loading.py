@@ -11,14 +11,14 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from autoprec.cli.bundled import find_recipe
-from autoprec.cli.data.sources import is_hub_name
-from autoprec.cli.fields import check_key, fit_fields
-from autoprec.cli.schema import DataSection, ModelSection, QuantizationSection, Recipe
-from autoprec.cli.tasks import TASKS
 from autoprec.config import format_name, load_config
+from autoprec.data.sources import is_hub_name
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.files import parse_yaml, read_json, read_yaml
+from autoprec.recipe.bundled import find_recipe
+from autoprec.recipe.fields import check_key, fit_fields
+from autoprec.recipe.schema import DataSection, ModelSection, QuantizationSection, Recipe
+from autoprec.recipe.tasks import TASKS
 
 # References can refer to references, so a few dozen could expand to gigabytes.
 MAX_REFERENCES = 16
