@@ -41,12 +41,12 @@ def main(argv: list[str]) -> int:
 
 
 def _diagnose(name: str, data: str | None) -> Diagnosis:
-    from autoprec.cli.doctor_text import sample_texts
+    from autoprec.doctor.text import sample_texts
 
     # Before the imports that take seconds, so that a mistake in the data shows at once.
     texts = sample_texts(data)
 
-    from autoprec.cli.doctor_model import diagnose
+    from autoprec.doctor.diagnosis import diagnose
 
     return diagnose(name, texts, data or "built-in text")
 

@@ -9,7 +9,7 @@ from support import assert_like_fp32, autoprec_errors, stock_error
 from torch import nn
 
 from autoprec import AutoPrecError
-from autoprec.checkup import check_up
+from autoprec.doctor.checkup import check_up
 from autoprec.reporting.findings import Verdict
 
 

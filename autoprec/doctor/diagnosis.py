@@ -12,9 +12,9 @@ import psutil
 import torch
 import transformers
 
-from autoprec.checkup import check_up
-from autoprec.cli.doctor_text import Pair
 from autoprec.console import count, explained, note
+from autoprec.doctor.checkup import check_up
+from autoprec.doctor.text import Pair
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
 from autoprec.recipe.models import is_causal, load_model, load_model_config, load_tokenizer

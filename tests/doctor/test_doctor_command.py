@@ -8,8 +8,9 @@ import tokenizers
 import transformers
 
 from autoprec import AutoPrecError, Plan
-from autoprec.cli import doctor_model, main
-from autoprec.cli.doctor_text import BUILT_IN, sample_texts
+from autoprec.cli import main
+from autoprec.doctor import diagnosis
+from autoprec.doctor.text import BUILT_IN, sample_texts
 
 SMALL = {**cases.SIZES, "num_hidden_layers": 1, "max_position_embeddings": 24}
 LONG, SHORT = "The river rose a metre overnight and closed the lower road.", "Road closed."
@@ -32,7 +33,7 @@ def doctor(capsys, *words):
 
 def test_json_is_alone_on_stdout_and_the_files_are_written(tmp_path, capsys, monkeypatch):
     # Models and libraries do print.
-    monkeypatch.setattr(doctor_model, "note", print)
+    monkeypatch.setattr(diagnosis, "note", print)
     folder = saved(cases.mt5(), tmp_path / "model")
     (tmp_path / "rows.txt").write_text(LONG)
     files = ["--save-plans", tmp_path / "plans", "--html", tmp_path / "page.html"]
