@@ -14,10 +14,8 @@ from torch import nn
 
 from benchmarks import methods
 from benchmarks.instruments import HostSyncs, LinearFlops, PeakBytes, gradient_error, gradients
-from benchmarks.methods import Auto, Method, Stock
+from benchmarks.methods import WARMUP, Auto, Method
 from benchmarks.workloads import Batch, Workload
-
-WARMUP = 3
 
 
 def compare(workload: Workload, batches: Sequence[Batch], names: Sequence[str], device: str) -> dict[str, Any]:
@@ -73,7 +71,7 @@ def compare(workload: Workload, batches: Sequence[Batch], names: Sequence[str], 
             assert fresh is not None
             with _peak(fresh) as peak:
                 for batch in batches[:WARMUP]:
-                    fresh.step(batch, _ignore)
+                    fresh.step(batch)
             own["warm_up_peak_bytes"] = peak()
     return {"workload": str(workload), "batch": list(batches[0]["input_ids"].shape), "methods": results}
 
@@ -87,19 +85,13 @@ def _costs(method: Method, batch: Batch) -> dict[str, Any]:
     return {"peak_bytes": peak(), "host_syncs": syncs.count, "flops": flops.shares()}
 
 
-def _timed(method: Method, batch: Batch, inspect: methods.Inspect) -> float:
-    paused = 0.0
-
-    def untimed(model: nn.Module) -> None:
-        nonlocal paused
-        start = _now()
-        inspect(model)
-        if isinstance(method, Stock):
-            _discard_nonfinite(model)
-        paused = _now() - start
-
+def _timed(method: Method, batch: Batch, inspect: Callable[[nn.Module], None]) -> float:
     start = _now()
-    method.step(batch, untimed)
+    method.backward(batch)
+    paused = _now()
+    inspect(method.model)
+    paused = _now() - paused
+    method.update()
     return _now() - start - paused
 
 
@@ -122,13 +114,6 @@ def _peak(method: Method) -> Iterator[Callable[[], int]]:
     torch.cuda.reset_peak_memory_stats()
     others = torch.cuda.memory_allocated() - tracker.now
     yield lambda: torch.cuda.max_memory_allocated() - others
-
-
-def _discard_nonfinite(model: nn.Module) -> None:
-    # Stock's update is forced, and a NaN would reach the weights that all methods share.
-    for weight in model.parameters():
-        if weight.grad is not None:
-            weight.grad.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _ignore(model: nn.Module) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,25 +11,46 @@ from peft import prepare_model_for_kbit_training
 from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
-from autoprec import AutoPrec, Policy
+from autoprec import AutoPrec
 from autoprec.runtime.rehearsal import rehearsal
-from autoprec.runtime.tensors import DTYPES
 from benchmarks.workloads import Batch, Workload
 
 NAMES = ("fp32", "stock fp16", "stock bf16", "stock, k-bit preparation", "DebugUnderflowOverflow", "autoprec")
 
-Inspect = Callable[[nn.Module], None]
-"""Gets the model while it holds the step's unscaled gradients, and is not timed."""
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# A scale that suits these models. From the default, stock spends its first steps getting here.
+LOSS_SCALE = 256.0
+# autoprec's default.
+WARMUP = 3
 
 
-class Stock:
+class Method:
+    """A step in two halves. Between them, the model holds unscaled gradients."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def backward(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    def update(self) -> None:
+        raise NotImplementedError
+
+    def step(self, batch: Batch) -> None:
+        self.backward(batch)
+        self.update()
+
+
+class Stock(Method):
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, dtype: str) -> None:
-        self.model, self.optimizer, self._dtype = model, optimizer, DTYPES[Policy(dtype)]
+        self.model, self.optimizer, self._dtype = model, optimizer, DTYPES[dtype]
         self._device = next(model.parameters()).device.type
-        # A scale that suits these models. From the default, stock spends its first steps getting here.
-        self._scaler = torch.amp.GradScaler(self._device, init_scale=256.0, enabled=dtype == "fp16")
+        self._scaler = torch.amp.GradScaler(self._device, init_scale=LOSS_SCALE, enabled=dtype == "fp16")
 
-    def step(self, batch: Batch, inspect: Inspect) -> None:
+    def use_loss_scale(self, scale: float) -> None:
+        self._scaler = torch.amp.GradScaler(self._device, init_scale=scale, enabled=self._scaler.is_enabled())
+
+    def backward(self, batch: Batch) -> None:
         with rehearsal(self._device, self._dtype):
             with (
                 torch.autocast(self._device, self._dtype)
@@ -40,27 +60,26 @@ class Stock:
                 loss = self.model(**batch).loss
             self._scaler.scale(loss).backward()
         self._scaler.unscale_(self.optimizer)
-        inspect(self.model)
+
+    def update(self) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        # Also after an overflow: a skipped update would make the step that fails look like the faster one.
-        self.optimizer.step()
-        self._scaler.update(256.0)
+        # A fused optimizer launches its kernels after an overflow too, and leaves the weights alone.
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
         self.model.zero_grad()
 
 
-class Auto:
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, workload: Workload) -> None:
+class Auto(Method):
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
         self.model, self.optimizer = model, optimizer
-        self.engine = AutoPrec(model, optimizer, {"dtype": workload.dtype, "tolerance": workload.tolerance})
+        self.engine = AutoPrec(model, optimizer, settings)
 
-    def step(self, batch: Batch, inspect: Inspect) -> None:
+    def backward(self, batch: Batch) -> None:
         self.engine.backward(lambda: self.model(**batch).loss)
-        inspect(self.model)
+
+    def update(self) -> None:
         if not self.engine.step(max_grad_norm=1.0):
             raise RuntimeError("autoprec lost a step")
-
-
-Method = Stock | Auto
 
 
 class _Debugger(DebugUnderflowOverflow):
@@ -75,7 +94,7 @@ class _Debugger(DebugUnderflowOverflow):
         self.detected_overflow = False
 
 
-def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload: Workload) -> Method | None:
+def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload: Workload, **settings: Any) -> Any:
     """Methods share the trainable parameters and the optimizer, so that all fit in memory together."""
     upcasts = name in ("fp32", "stock, k-bit preparation")
     if name == "stock, k-bit preparation" and workload.weights == "fp32":
@@ -83,7 +102,7 @@ def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload
     kept = [w for w in model.parameters() if w.requires_grad or not upcasts or not w.is_floating_point()]
     own = copy.deepcopy(model, {id(weight): weight for weight in kept})
     if name == "autoprec":
-        return Auto(own, optimizer, workload)
+        return Auto(own, optimizer, {"dtype": workload.dtype, "tolerance": workload.tolerance, **settings})
     if upcasts and workload.weights != "fp32":
         trainable = [weight for weight in own.parameters() if weight.requires_grad]
         prepare_model_for_kbit_training(own, use_gradient_checkpointing=False)
@@ -92,7 +111,7 @@ def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload
     dtype = {"fp32": "fp32", "stock fp16": "fp16", "stock bf16": "bf16"}.get(name, workload.dtype)
     for module in own.modules():
         if hasattr(module, "compute_dtype"):
-            module.compute_dtype, module.support_avx512bf16_for_cpu = DTYPES[Policy(dtype)], False
+            module.compute_dtype, module.support_avx512bf16_for_cpu = DTYPES[dtype], False
     if name == "DebugUnderflowOverflow":
         _Debugger(own)
     return Stock(own, optimizer, dtype)

@@ -18,11 +18,13 @@ from autoprec.data.examples import read_examples
 Batch = dict[str, torch.Tensor]
 RANDOM = "random-llama"
 SAMPLE = Path(__file__).parent.parent / "recipes" / "samples" / "summaries.jsonl"
+# Longer rows are filled with several texts.
+_LONGEST_TEXT = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    # A Hub name, or RANDOM for a model from a config, which needs no download.
+    # A Hub name, or "random-" and a model type for a model from a config, which needs no download.
     model: str
     # "fp32" trains every weight. "fp16" and "4bit" train LoRA over a frozen base.
     weights: str = "fp32"
@@ -33,8 +35,12 @@ class Workload:
     layers: int = 4
     width: int = 256
 
+    @property
+    def is_random(self) -> bool:
+        return self.model.startswith("random-")
+
     def __str__(self) -> str:
-        name = f"{RANDOM} {self.layers}x{self.width}" if self.model == RANDOM else self.model
+        name = f"{self.model} {self.layers}x{self.width}" if self.is_random else self.model
         adapter = "" if self.weights == "fp32" else f", {self.weights} + LoRA"
         return f"{name}{adapter}, {self.dtype}" + (f", tolerance {self.tolerance}" if self.tolerance != 0.05 else "")
 
@@ -42,9 +48,9 @@ class Workload:
         """In evaluation mode, which turns dropout off, so that gradients can be compared."""
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
-            if self.model == RANDOM:
+            if self.is_random:
                 tf.AutoModelForCausalLM.from_config(self._random_config()).save_pretrained(folder)
-            model = self._pretrained(folder if self.model == RANDOM else self.model, device)
+            model = self._pretrained(folder if self.is_random else self.model, device)
         model.config.use_cache = False
         if self.weights != "fp32":
             model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
@@ -54,7 +60,7 @@ class Workload:
         return model.eval()
 
     def batches(self, count: int, data: Path, columns: list[str], device: str) -> list[Batch]:
-        if self.model == RANDOM:
+        if self.is_random:
             shape, generator = (count, self.rows, self.length), torch.Generator().manual_seed(0)
             return [
                 {"input_ids": ids, "labels": ids} for ids in torch.randint(4096, shape, generator=generator).to(device)
@@ -63,6 +69,10 @@ class Workload:
         tokenizer = tf.AutoTokenizer.from_pretrained(self.model)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         seq2seq = tf.AutoConfig.from_pretrained(self.model).is_encoder_decoder
+        if self.length > _LONGEST_TEXT and not seq2seq:
+            tokens = (token for text, _ in pairs for token in tokenizer(text + tokenizer.eos_token)["input_ids"])
+            packed = torch.tensor(list(itertools.islice(tokens, count * self.rows * self.length)), device=device)
+            return [{"input_ids": ids, "labels": ids} for ids in packed.view(count, self.rows, self.length)]
         batches = [
             encode(tokenizer, list(itertools.islice(pairs, self.rows)), self.length, seq2seq) for _ in range(count)
         ]
@@ -71,7 +81,9 @@ class Workload:
     def _random_config(self) -> Any:
         heads = {"num_attention_heads": self.width // 64, "num_key_value_heads": self.width // 64}
         sizes = {"hidden_size": self.width, "intermediate_size": 3 * self.width, "vocab_size": 4096}
-        return tf.LlamaConfig(num_hidden_layers=self.layers, **heads, **sizes)
+        return tf.AutoConfig.for_model(
+            self.model.removeprefix("random-"), num_hidden_layers=self.layers, **heads, **sizes
+        )
 
     def _pretrained(self, source: str, device: str) -> Any:
         options: dict[str, Any] = {"dtype": torch.float32 if self.weights == "fp32" else torch.float16}
@@ -88,6 +100,19 @@ def filling_a_gpu(weights: str) -> Workload:
     """A random model whose fp32 run, with the other methods' copies, takes about half of the GPU."""
     layers = max(2, int(torch.cuda.get_device_properties(0).total_memory / 2**30 * 0.3))
     return Workload(RANDOM, weights, rows=4, length=512, layers=layers, width=2048)
+
+
+def resized(batch: Batch, rows: int, length: int) -> Batch:
+    """The batch's tokens, repeated to fill another shape with no padding."""
+
+    def filled(tokens: torch.Tensor, length: int) -> torch.Tensor:
+        return tokens.repeat(rows * length // len(tokens) + 1)[: rows * length].view(rows, length)
+
+    ids, labels = batch["input_ids"], batch["labels"]
+    inputs = filled(ids[batch.get("attention_mask", torch.ones_like(ids)).bool()], length)
+    if labels.shape == ids.shape:
+        return {"input_ids": inputs, "labels": inputs}
+    return {"input_ids": inputs, "labels": filled(labels[labels != -100], length * labels.shape[1] // ids.shape[1])}
 
 
 def read_pairs(data: Path, columns: list[str]) -> list[tuple[str, str]]:

@@ -1,0 +1,111 @@
+"""Estimates a step against stock on a T4 and an A100, from small batches on any device."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as tf
+
+from benchmarks import methods
+from benchmarks.estimate import A100, T4, at_full_size
+from benchmarks.instruments import gradient_error, gradients
+from benchmarks.kernels import Trace, tracing
+from benchmarks.methods import WARMUP, Method
+from benchmarks.workloads import RANDOM, SAMPLE, Batch, Workload, resized
+
+LONG = 2048
+WORKLOADS = {
+    "t5-small": Workload("google/flan-t5-small"),
+    "t5-base": Workload("google/flan-t5-base"),
+    "pythia": Workload("EleutherAI/pythia-160m", length=64),
+    "pythia-bf16": Workload("EleutherAI/pythia-160m", dtype="bf16", length=64),
+    "lora": Workload(RANDOM, "fp16", rows=2, length=64, layers=2, width=2048),
+    "mixtral": Workload("random-mixtral", length=64, layers=2),
+    "phimoe": Workload("random-phimoe", length=64, layers=2),
+}
+
+
+def traced(method: Method, batch: Batch) -> Trace:
+    """A forward and a backward pass, and the unscaling and checking of their gradients."""
+    with tracing([*method.model.parameters(), *method.model.buffers()]) as trace:
+        method.backward(batch)
+    method.update()
+    return trace
+
+
+def estimated(method: Method, batch: Batch, length: int) -> Trace:
+    return at_full_size(lambda rows, length: traced(method, resized(batch, rows, length)), length)
+
+
+def against_stock(own: Trace, stock: Trace) -> dict[str, Any]:
+    return {
+        **{card.name: card.seconds(own) / card.seconds(stock) for card in (T4, A100)},
+        "kernels": [len(own.kernels), len(stock.kernels)],
+        "saved": own.saved_bytes / stock.saved_bytes,
+        "share_in_16_bits": own.share_in_16_bits,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--data", type=Path, default=SAMPLE, help="a data file with the columns text and summary")
+    parser.add_argument("--batch", nargs=2, type=int, metavar=("ROWS", "LENGTH"), help="of warm-up and the error")
+    parser.add_argument("--warmup", type=int, default=WARMUP, help="warm-up steps")
+    parser.add_argument("--profile", action="store_true", help="show the kernels whose time differs most from stock")
+    options = parser.parse_args()
+    logging.getLogger("autoprec").setLevel(logging.WARNING)
+    tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        if options.batch:
+            workload = dataclasses.replace(workload, rows=options.batch[0], length=options.batch[1])
+        _show(workload, options)
+
+
+def _show(workload: Workload, options: argparse.Namespace) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = workload.load(device)
+    *warm_up, batch = workload.batches(options.warmup + 1, options.data, ["text", "summary"], device)
+    optimizer = torch.optim.SGD([w for w in model.parameters() if w.requires_grad], lr=0.0)
+    exact, stock = (methods.make(name, model, optimizer, workload) for name in ("fp32", f"stock {workload.dtype}"))
+    own = methods.make("autoprec", model, optimizer, workload, warmup_steps=options.warmup)
+    for one in warm_up:
+        own.step(one)
+    stock.use_loss_scale(own.engine.scaler.get_scale())
+    found = []
+    for method in (exact, stock, own):
+        method.backward(batch)
+        found.append(gradients(method.model))
+        method.update()
+    errors = [gradient_error(one, found[0]) for one in found[1:]]
+    same = ", bit for bit stock's" if all(torch.equal(found[1][key], found[2][key]) for key in found[1]) else ""
+    del found
+    print(f"\n{workload}\n{own.engine.plan}\ngradient error {errors[1]:.2%}{same}; stock {errors[0]:.2%}")
+    for length in dict.fromkeys([workload.length] if model.config.is_encoder_decoder else [workload.length, LONG]):
+        traces = [estimated(method, batch, length) for method in (own, stock)]
+        row = against_stock(*traces)
+        print(
+            f"rows of {length}: estimated step / stock {row['T4']:.3f} on a T4, {row['A100']:.3f} on an A100; "
+            f"{row['kernels'][0]} kernels to {row['kernels'][1]}; saved activations {row['saved']:.3f}; "
+            f"{row['share_in_16_bits']:.1%} of products in 16 bits",
+            flush=True,
+        )
+        for card in (T4, A100) if options.profile else ():
+            added = card.profile(traces[0])
+            added.subtract(card.profile(traces[1]))
+            largest = sorted(added, key=lambda name: -abs(added[name]))[:6]
+            total = card.seconds(traces[1])
+            print(
+                f"  {card.name}, of {1e3 * total:.0f} ms:", ", ".join(f"{n} {added[n] / total:+.1%}" for n in largest)
+            )
+
+
+if __name__ == "__main__":
+    main()
