@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import time
+import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -78,6 +80,29 @@ class HostSyncs:
             return method(*args, **kwargs)
 
         return counted
+
+
+def syncs_in(run: Callable[[], object], device: str) -> int:
+    """How often `run` makes the host wait. CUDA's debug mode also sees the waits inside torch's kernels."""
+    if device != "cuda":
+        with HostSyncs() as syncs:
+            run()
+        return syncs.count
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing CUDA operation" in str(warning.message) for warning in caught)
+
+
+def now() -> float:
+    """The time once the device has finished its work."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class PeakBytes(TorchDispatchMode):

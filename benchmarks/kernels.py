@@ -108,8 +108,11 @@ def _traffic(func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:
         return _bytes(args[1:], output, output)
     if name == "nll_loss_backward":
         return _bytes(output)
-    # An in-place operation on a list returns nothing.
-    written = args[0] if output is None and func._schema.is_mutable else output
+    written = output
+    # An operation that changes lists of tensors, as an optimizer's does, returns nothing.
+    if output is None:
+        declared = zip(args, func._schema.arguments, strict=False)
+        written = [value for value, about in declared if about.alias_info and about.alias_info.is_write]
     read = args[1:] if name in _FIRST_NOT_READ else args
     return _bytes(read, [value for key, value in kwargs.items() if key != "out"], written)
 

@@ -42,13 +42,16 @@ class Method:
 
 
 class Stock(Method):
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, dtype: str) -> None:
-        self.model, self.optimizer, self._dtype = model, optimizer, DTYPES[dtype]
-        self._device = next(model.parameters()).device.type
-        self._scaler = torch.amp.GradScaler(self._device, init_scale=LOSS_SCALE, enabled=dtype == "fp16")
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, dtype: str, device: str) -> None:
+        self.model, self.optimizer, self._dtype, self._device = model, optimizer, DTYPES[dtype], device
+        # Listed once, as the quickest loop would.
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._overflows: bool | None = None
+        self.use_loss_scale(LOSS_SCALE)
 
     def use_loss_scale(self, scale: float) -> None:
-        self._scaler = torch.amp.GradScaler(self._device, init_scale=scale, enabled=self._scaler.is_enabled())
+        self._scale = scale
+        self._scaler = torch.amp.GradScaler(self._device, scale, enabled=self._dtype is torch.float16)
 
     def backward(self, batch: Batch) -> None:
         with rehearsal(self._device, self._dtype):
@@ -62,11 +65,22 @@ class Stock(Method):
         self._scaler.unscale_(self.optimizer)
 
     def update(self) -> None:
-        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        # A fused optimizer launches its kernels after an overflow too, and leaves the weights alone.
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
-        self.model.zero_grad()
+        if self._overflows is None:
+            self._overflows = not nn.utils.get_total_norm(self._gradients()).isfinite()
+        if self._overflows:
+            # A skipped update would make the run that fails look like the faster one. It steps on zeros.
+            nn.utils.get_total_norm(self._gradients())
+            torch._foreach_zero_(self._gradients())
+            self.optimizer.step()
+            self._scaler.update(self._scale)
+        else:
+            nn.utils.clip_grad_norm_(self._weights, 1.0)
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        self.optimizer.zero_grad()
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self._weights if weight.grad is not None]
 
 
 class Auto(Method):
@@ -114,4 +128,4 @@ def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload
             module.compute_dtype, module.support_avx512bf16_for_cpu = DTYPES[dtype], False
     if name == "DebugUnderflowOverflow":
         _Debugger(own)
-    return Stock(own, optimizer, dtype)
+    return Stock(own, optimizer, dtype, next(own.parameters()).device.type)

@@ -52,12 +52,7 @@ class Workload:
                 tf.AutoModelForCausalLM.from_config(self._random_config()).save_pretrained(folder)
             model = self._pretrained(folder if self.is_random else self.model, device)
         model.config.use_cache = False
-        if self.weights != "fp32":
-            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
-            for name, weight in model.named_parameters():
-                if "lora_B" in name:
-                    weight.data.normal_(std=0.002)
-        return model.eval()
+        return model.eval() if self.weights == "fp32" else with_lora(model)
 
     def batches(self, count: int, data: Path, columns: list[str], device: str) -> list[Batch]:
         if self.is_random:
@@ -100,6 +95,15 @@ def filling_a_gpu(weights: str) -> Workload:
     """A random model whose fp32 run, with the other methods' copies, takes about half of the GPU."""
     layers = max(2, int(torch.cuda.get_device_properties(0).total_memory / 2**30 * 0.3))
     return Workload(RANDOM, weights, rows=4, length=512, layers=layers, width=2048)
+
+
+def with_lora(model: nn.Module) -> nn.Module:
+    """In evaluation mode, and with B away from zero, so that A has gradients too."""
+    model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.002)
+    return model.eval()
 
 
 def resized(batch: Batch, rows: int, length: int) -> Batch:

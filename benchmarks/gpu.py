@@ -1,0 +1,199 @@
+"""Times autoprec against stock on a GPU, beside the estimate for that card. `scripts/gpu` runs it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import functools
+import gc
+import statistics
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import output, planted, setups
+from benchmarks.estimate import T4, TOKENS, Card, card_named
+from benchmarks.instruments import gradient_error, now, syncs_in
+from benchmarks.kernels import tracing
+from benchmarks.methods import WARMUP, Auto, Method, Stock
+from benchmarks.workloads import Batch
+
+# Each method is timed for about this long, spread over this many runs.
+_TIMED_SECONDS = 2.0
+_RUNS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[[bool], nn.Module]
+    length: int = 512
+    dtype: str = "fp16"
+    setup: str = ""
+    # Without bf16, a card that has it makes the plan of one that has not.
+    settings: dict[str, Any] = dataclasses.field(default_factory=lambda: {"allow_bf16": False})
+    # A rehearsal leaves out the cases that would run no other code.
+    rehearsed: bool = True
+
+
+CASES = (
+    Case("T5-like", planted.t5),
+    Case("pythia-like, rows of 64", planted.pythia, 64),
+    Case("pythia-like, rows of 2,048", planted.pythia, 2048, rehearsed=False),
+    Case("pythia-like, bf16, rows of 64", planted.pythia, 64, "bf16", settings={}),
+    Case("pythia-like, bf16, rows of 2,048", planted.pythia, 2048, "bf16", settings={}, rehearsed=False),
+    Case("Healthy Llama + LoRA", planted.llama),
+    Case("Gemma-like + LoRA", planted.gemma),
+    Case("Mixture of experts", planted.mixtral),
+    Case("T5-like, bf16 modules", planted.t5, settings={"overrides": {"*.wo": "bf16"}}, rehearsed=False),
+    Case("T5-like, fp32 modules", planted.t5, settings={"overrides": {"*.wo": "fp32"}}, rehearsed=False),
+    *(Case(f"pythia-like, {setup}", planted.pythia, setup=setup) for setup in setups.DISTRIBUTED),
+    # Last and shallow, since compiling takes longer than all else.
+    Case("pythia-like, 3 layers, Inductor", functools.partial(planted.pythia, layers=3), setup="inductor"),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/gpu FOLDER benchmark", description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--rehearse", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--only", default="", help="only cases whose name holds this text")
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="in a batch; fewer fit a smaller card")
+    options = parser.parse_args()
+    cases = [case for case in CASES if options.only in case.name and (case.rehearsed or not options.rehearse)]
+    if not cases:
+        parser.error(f"no case holds {options.only!r}. They are: {'; '.join(case.name for case in CASES)}")
+    device = output.start(options.out)
+    card = card_named(torch.cuda.get_device_name()) if device == "cuda" else T4
+    results: dict[str, Any] = {"machine": output.machine(device), "estimated_for": card and card.name, "cases": {}}
+    profiles = []
+    for case in cases:
+        print(f"running {case.name}", flush=True)
+        try:
+            with setups.one_rank(device) if case.setup in setups.DISTRIBUTED else contextlib.nullcontext():
+                row = measure(case, device, card, options.tokens, options.rehearse)
+            profiles.append(f"{case.name}\n{row['plan']}\n{row.pop('profile')}")
+        except Exception as error:
+            # Time on a GPU is dear, so one failure must not cost the other cases.
+            traceback.print_exc()
+            row = {"failure": f"{type(error).__name__}: {error}".splitlines()[0]}
+        results["cases"][case.name] = row
+        output.save(results, table(results), options.out / "benchmark")
+        (options.out / "profile.txt").write_text("\n".join(profiles))
+        gc.collect()
+        torch.cuda.empty_cache()
+    print(table(results))
+    sys.exit(any("failure" in row for row in results["cases"].values()))
+
+
+def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool) -> dict[str, Any]:
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = case.build(tiny)
+    shape = (2, 12) if tiny else (max(1, tokens // case.length), min(tokens, case.length))
+    *warm_up, batch = (planted.random_batch(model, *shape, torch.device(device)) for _ in range(WARMUP + 1))
+    # Inductor on a CPU would spend a minute in the C++ compiler.
+    setup = "aot_eager" if tiny and case.setup == "inductor" else case.setup
+
+    def prepared(model: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer]:
+        model = setups.wrapped(model, setup, device)
+        return model, torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=0.0, fused=True)
+
+    exact = copy.deepcopy(model).float()
+    exact(**batch).loss.backward()
+    exact = setups.whole_gradients(exact)
+    stock = Stock(*prepared(copy.deepcopy(model)), case.dtype, device)
+    own = Auto(*prepared(model), {"dtype": case.dtype, **case.settings})
+    row: dict[str, Any] = {"batch": shape, "warm_up_seconds": _seconds(own, warm_up) * WARMUP}
+    pair = {"stock": stock, "autoprec": own}
+    for name, method in pair.items():
+        method.backward(batch)
+        row[name] = {"gradient_error": gradient_error(setups.whole_gradients(method.model), exact)}
+        method.update()
+    del exact
+    for name, method in pair.items():
+        row[name] |= _costs(method, batch, device, card if not case.setup else None)
+
+    steps = 1 if tiny else max(2, round(_TIMED_SECONDS / _RUNS / _seconds(stock, [batch])))
+    runs: dict[str, list[float]] = {name: [] for name in pair}
+    for index in range(1 if tiny else _RUNS):
+        for name in pair if index % 2 else reversed(pair):
+            runs[name].append(_seconds(pair[name], [batch] * steps))
+    for name, seconds in runs.items():
+        row[name] |= {"step_seconds": statistics.median(seconds), "runs": seconds}
+    plan = own.engine.plan
+    row |= {"plan": str(plan), "policies": Counter(map(str, plan.policies.values()))}
+    row["profile"] = "" if device == "cpu" else "".join(f"{name}\n{_profile(pair[name], batch)}" for name in pair)
+    if not row["autoprec"]["gradient_error"] <= own.engine.config.tolerance:
+        row["failure"] = "the gradient error is above the tolerance"
+    return row
+
+
+def _seconds(method: Method, batches: Sequence[Batch]) -> float:
+    """The mean of a run of steps. It waits for the device only at its ends, so the host can run ahead."""
+    start = now()
+    for batch in batches:
+        method.step(batch)
+    return (now() - start) / len(batches)
+
+
+def _costs(method: Method, batch: Batch, device: str, card: Card | None) -> dict[str, Any]:
+    costs: dict[str, Any] = {"host_syncs": syncs_in(lambda: method.step(batch), device)}
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        at_rest = torch.cuda.memory_allocated()
+        method.step(batch)
+        costs["step_bytes"] = torch.cuda.max_memory_allocated() - at_rest
+    if card:
+        with tracing(method.model.parameters()) as trace:
+            method.step(batch)
+        costs |= {"estimated_seconds": card.seconds(trace), "kernels": len(trace.kernels)}
+        costs |= {"saved_bytes": trace.saved_bytes, "share_in_16_bits": trace.share_in_16_bits}
+    return costs
+
+
+def _profile(method: Method, batch: Batch) -> str:
+    with torch.profiler.profile() as profile:
+        _seconds(method, [batch])
+    return profile.key_averages().table(sort_by="self_device_time_total", row_limit=15)
+
+
+def table(results: dict[str, Any]) -> str:
+    rows, failures = [], []
+    for name, row in results["cases"].items():
+        if "failure" in row:
+            failures.append(f"**{name} failed**: {row['failure']}\n")
+        if "plan" not in row:
+            continue
+        stock, own = row["stock"], row["autoprec"]
+        times, ratios = [], []
+        for key in ("step_seconds", "estimated_seconds"):
+            times.append(f"{1e3 * stock[key]:.1f}" if key in stock else "")
+        for key in ("step_seconds", "estimated_seconds", "step_bytes"):
+            ratios.append(f"{own[key] / stock[key]:.2f}" if key in stock else "")
+        rows.append(
+            [
+                name,
+                ", ".join(f"{count} {policy}" for policy, count in row["policies"].items()),
+                *times,
+                *ratios,
+                f"{stock['host_syncs']} / {own['host_syncs']}",
+                f"{output.percent(stock['gradient_error'])} / {output.percent(own['gradient_error'])}",
+            ]
+        )
+    estimates = f"Estimates are for a {card}." if (card := results["estimated_for"]) else "This card has no estimate."
+    times = ["Stock step (ms)", "Its estimate", "Step / stock", "Its estimate", "Step memory / stock"]
+    header = ["Case", "Plan", *times, "Syncs, stock / autoprec", "Gradient error, likewise"]
+    return "\n".join([f"{results['machine']}. {estimates}\n", output.markdown(header, rows, words=2), *failures])
+
+
+if __name__ == "__main__":
+    main()
