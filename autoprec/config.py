@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.errors import AutoPrecError, did_you_mean
-from autoprec.files import read_yaml
+from autoprec.files import as_typed, read_yaml
 
 CONFIG_VARIABLE = "AUTOPREC_CONFIG"
 
@@ -95,8 +95,8 @@ def _from_file(path: Path) -> AutoPrecConfig:
     settings = read_yaml(path, "config file")
     if isinstance(settings.get("autoprec"), dict):
         settings = settings["autoprec"]
-    if isinstance(settings.get("plan"), str):
-        settings["plan"] = path.parent / Path(settings["plan"]).expanduser()
+    if isinstance(settings.get("plan"), str | int | float):
+        settings["plan"] = path.parent / Path(as_typed(settings["plan"])).expanduser()
     try:
         return load_config(settings)
     except AutoPrecError as error:
@@ -115,7 +115,7 @@ def _choice(value: object, key: str, meanings: Mapping[str, Any]) -> Any:
 
 
 def _number(value: Any) -> float:
-    """NaN for anything that is not a number. Text counts, because YAML reads `1e-2` as text."""
+    """NaN for anything that is not a number. Text counts, because a YAML file gives `1e-2` as text."""
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -148,4 +148,4 @@ def _overrides(value: object) -> dict[str, str]:
         return {}
     if not isinstance(value, Mapping):
         raise AutoPrecError(f"overrides is {value!r}; map module-name globs to formats, as in {{'*.wo': 'fp32'}}.")
-    return {str(glob): format_name(name, f"the override for {glob!r}") for glob, name in value.items()}
+    return {as_typed(glob): format_name(name, f"the override for {glob!r}") for glob, name in value.items()}

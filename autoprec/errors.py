@@ -12,7 +12,8 @@ class AutoPrecError(RuntimeError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest choice; empty when none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.4)
+    # Comparing takes time and memory for each character, and a damaged file can hold a word of any length.
+    nearest = difflib.get_close_matches(word[:300], list(choices), n=1, cutoff=0.4)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

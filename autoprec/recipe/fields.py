@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from omegaconf import BooleanNode, ValidationError
-
 from autoprec.errors import AutoPrecError, did_you_mean
+from autoprec.files import Untyped, as_typed
 
-# YAML 1.1 reads 1e-4 as text, because it has no dot.
-_EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d+)([eE][-+]?\d+)?|0x[\da-fA-F]+")
+# People quote such numbers, because other YAML readers take 1e-4 for text anyway.
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 _NAMES = re.compile(r"[\w.]+(\s*,\s*[\w.]+)*")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SWITCHES = {**_TRUTHS, "y": True, "1": True, "n": False, "0": False}
 _WORDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
 
 
@@ -35,38 +36,68 @@ def fit_fields(values: Mapping[str, Any], owner: type, section: str) -> dict[str
     return {key: _fit(value, annotations[key], f"{section}.{key}") for key, value in values.items()}
 
 
+def guess(value: Any) -> Any:
+    """A value whose key has no type to go by: unquoted numbers and truth values are that, and the rest is text."""
+    if isinstance(value, dict):
+        return {str(key) if isinstance(key, str) else key: guess(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [guess(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if isinstance(value, Untyped) or _EXPONENT.fullmatch(value):
+        number = _number(value)
+        return _TRUTHS.get(value.lower(), str(value)) if number is None else number
+    return value
+
+
+def _number(text: str) -> int | float | None:
+    """The number that `text` spells. Leading zeros do not make it octal."""
+    if text.lower().lstrip("+-") == ".inf":
+        return float(text.replace(".", ""))
+    if _NUMBER.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            return int(text, 16 if text.startswith("0x") else 10)
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return None
+
+
 def _fit(value: Any, annotation: Any, key: str) -> Any:
     kinds = _outer_types(annotation)
     if isinstance(value, dict | list):
         if kinds <= {*_WORDS, "none"}:
             raise _wrong(key, value, kinds)
-        return _with_numbers(value)
-    word = str(value).strip().lower()
+        return _items(value, annotation) if isinstance(value, list) else guess(value)
+    text = as_typed(value)
+    word = text.strip().lower()
     if value is None or (word == "none" and "none" in kinds and "str" not in kinds):
         if "none" not in kinds:
             raise _wrong(key, value, kinds)
         return None
-    if "bool" in kinds and (isinstance(value, bool) or word in ("0", "1") or word.isalpha()):
-        with contextlib.suppress(ValidationError):
-            return BooleanNode().validate_and_convert(word)
-    if kinds & {"int", "float"}:
-        with contextlib.suppress(ValueError):
-            number = float(word)
-            if "int" in kinds and number.is_integer():
-                return int(word) if word.isdigit() else int(number)
-            if "float" in kinds and math.isfinite(number):
-                return number
+    if "bool" in kinds and word in _SWITCHES:
+        return _SWITCHES[word]
+    number = _number(word)
+    if number is not None and abs(number) < 1e308:
+        if "int" in kinds and number == int(number):
+            return int(number)
+        if "float" in kinds:
+            return float(number)
     # PEFT takes one string for a pattern of whole names, which `q_proj,v_proj` is never meant as.
-    if "list" in kinds and key.startswith("peft.") and _NAMES.fullmatch(str(value)):
-        return [int(name) if name.isdigit() else name for name in re.split(r"\s*,\s*", str(value))]
+    if "list" in kinds and key.startswith("peft.") and _NAMES.fullmatch(text):
+        return _items([Untyped(name.strip()) for name in text.split(",")], annotation)
     if kinds & {"str", "literal"}:
-        # YAML reads the `no` of `save_strategy: no` as False.
-        return "no" if value is False else str(value)
+        # A YAML library that rewrites a recipe turns `save_strategy: no` into `false`.
+        return "no" if key.endswith("_strategy") and _TRUTHS.get(word) is False else text
     if "list" in kinds:
-        return [value]
+        return _items([value], annotation)
     if kinds <= {*_WORDS, "none"}:
         raise _wrong(key, value, kinds)
-    return value
+    return guess(value)
+
+
+def _items(items: list[Any], annotation: Any) -> list[Any]:
+    holds_text = re.findall(r"(?i)\blist\[(\w+)", str(annotation)) == ["str"]
+    return [as_typed(item) if holds_text and isinstance(item, str | int | float) else guess(item) for item in items]
 
 
 def _outer_types(annotation: Any) -> set[str]:
@@ -80,14 +111,6 @@ def _outer_types(annotation: Any) -> set[str]:
     return {"none" if name in ("nonetype", "optional") else name for name in names} - {"union"}
 
 
-def _with_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
-
-
 def _wrong(key: str, value: Any, kinds: set[str]) -> AutoPrecError:
     wanted = " or ".join(words for kind, words in _WORDS.items() if kind in kinds) or "a value"
-    return AutoPrecError(f"{key} is {'empty' if value is None else repr(value)}; it takes {wanted}.")
+    return AutoPrecError(f"{key} is {'empty' if value is None else repr(value)[:200]}; it takes {wanted}.")

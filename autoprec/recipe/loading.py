@@ -6,45 +6,42 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
-
-from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from typing import Any
 
 from autoprec.config import format_name, load_config
 from autoprec.data.sources import is_hub_name
 from autoprec.errors import AutoPrecError, did_you_mean
-from autoprec.files import parse_yaml, read_json, read_yaml
+from autoprec.files import Untyped, as_typed, parse_yaml, read_json, read_yaml
 from autoprec.recipe.bundled import find_recipe
-from autoprec.recipe.fields import check_key, fit_fields
+from autoprec.recipe.fields import check_key, fit_fields, guess
+from autoprec.recipe.references import missing_key, resolve_references
 from autoprec.recipe.schema import DataSection, ModelSection, QuantizationSection, Recipe
 from autoprec.recipe.tasks import TASKS
-
-# References can refer to references, so a few dozen could expand to gigabytes.
-MAX_REFERENCES = 16
 
 _KEYS = [field.name for field in dataclasses.fields(Recipe)]
 _TYPED_SECTIONS = {"model": ModelSection, "data": DataSection, "quantization": QuantizationSection}
 _INPUT_PATHS = ("data.path", "data.eval_path", "model.name", "autoprec.plan")
+# Keys that take only text, so that a bracket starts no list: `training.pad_token=[PAD]`.
+_TEXT_KEYS = re.compile(r"(model|data)\..*|(training|peft)\.\w+_(name|dir|path|token|text)")
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """The recipe of that path or bundled name. It imports no torch, so that mistakes show at once."""
     path = find_recipe(name)
     values = read_yaml(path, "recipe")
-    if isinstance(values.get("model"), str):
+    if isinstance(values.get("model"), str | int | float):
         values["model"] = {"name": values["model"]}
     overridden = {_override(values, word) for word in overrides}
-    try:
-        values = _resolve_references(values)
-        for key in _INPUT_PATHS:
-            _resolve_path(values, key, Path() if key in overridden else path.parent)
-        recipe = _structure(values)
-    except MissingMandatoryValue as error:
-        raise AutoPrecError(f"the recipe {name} needs a value for {error.full_key}.") from None
-    except OmegaConfBaseException as error:
-        raise AutoPrecError(f"the recipe {name}, key {error.full_key}: {str(error).splitlines()[0]}") from None
-    recipe.training["output_dir"] = str(recipe.training.get("output_dir") or Path("runs", path.stem))
+    values = resolve_references(values, name)
+    if key := missing_key(values):
+        raise AutoPrecError(f"the recipe {name} needs a value for {key}.")
+    for key in _INPUT_PATHS:
+        _resolve_path(values, key, Path() if key in overridden else path.parent)
+    recipe = _structure(values, name)
+    folder = recipe.training.get("output_dir")
+    if isinstance(folder, dict | list):
+        raise AutoPrecError(f"training.output_dir is {folder!r}; it takes text. Put it in quotes.")
+    recipe.training["output_dir"] = as_typed(Path("runs", path.stem) if folder in (None, "") else folder)
     _check_task(recipe)
     _check_data(recipe.data)
     _check_model(recipe)
@@ -67,8 +64,8 @@ def _override(values: dict[str, Any], word: str) -> str:
             holder[parent] = {}
         holder = holder[parent]
     # Plain values stay text until their field's type is known, so that a column named 007 keeps its name.
-    is_yaml = len(parents) == 2 or (text.startswith(("[", "{")) and key != "data.template")
-    value = parse_yaml(text, key, "override") if is_yaml or text in ("", "null") else text
+    is_yaml = len(parents) == 2 or (text.startswith(("[", "{")) and not _TEXT_KEYS.fullmatch(key))
+    value = parse_yaml(text, key, "override") if is_yaml or text in ("", "null") else Untyped(text)
     # autoprec.tolerance gives null a meaning of its own.
     if value is None and leaf in holder and key != "autoprec.tolerance":
         del holder[leaf]
@@ -76,22 +73,17 @@ def _override(values: dict[str, Any], word: str) -> str:
         holder[leaf] = value
     # Asking for one 16-bit format replaces the recipe's choice of the other.
     other = {"training.fp16": "bf16", "training.bf16": "fp16"}.get(key)
-    if other and text.lower() in ("true", "yes", "on", "1"):
+    if other and text.lower() in ("true", "yes", "y", "on", "1"):
         holder.pop(other, None)
     return ".".join([*parents, leaf])
-
-
-def _resolve_references(values: dict[str, Any]) -> dict[str, Any]:
-    if str(values).count("${") > MAX_REFERENCES:
-        raise AutoPrecError(f"the recipe holds more than the limit of {MAX_REFERENCES} ${{...}} references.")
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(values), resolve=True))
 
 
 def _resolve_path(values: dict[str, Any], key: str, base: Path) -> None:
     section, leaf = key.split(".")
     written = values[section].get(leaf) if isinstance(values.get(section), dict) else None
-    if not isinstance(written, str):
+    if not isinstance(written, str | int | float):
         return
+    written = as_typed(written)
     path = (base / Path(written).expanduser()).absolute()
     if not path.exists():
         if Path(written).exists():
@@ -104,16 +96,24 @@ def _resolve_path(values: dict[str, Any], key: str, base: Path) -> None:
     values[section][leaf] = str(path)
 
 
-def _structure(values: dict[str, Any]) -> Recipe:
-    given = {}
+def _structure(values: dict[str, Any], name: str) -> Recipe:
+    given: dict[str, Any] = {}
     for key, value in values.items():
         _check_top_key(key)
-        if value is None or (key in ("peft", "quantization") and str(value).lower() in ("none", "false")):
+        if value is None or (key in ("peft", "quantization") and str(guess(value)).lower() in ("none", "false")):
             continue
-        if key != "task" and not isinstance(value, dict):
+        if key == "task":
+            given |= fit_fields({key: value}, Recipe, "recipe")
+        elif not isinstance(value, dict):
             raise AutoPrecError(f"{key} is {value!r}, but it is a section: it holds `key: value` lines.")
-        given[key] = fit_fields(value, _TYPED_SECTIONS[key], key) if key in _TYPED_SECTIONS else value
-    return cast(Recipe, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Recipe), given)))
+        elif section := _TYPED_SECTIONS.get(key):
+            given[key] = section(**fit_fields(value, section, key))
+        else:
+            given[key] = value
+    recipe = Recipe(**given)
+    if missing := missing_key(dataclasses.asdict(recipe)):
+        raise AutoPrecError(f"the recipe {name} needs a value for {missing}.")
+    return recipe
 
 
 def _check_top_key(key: str) -> None:

@@ -8,10 +8,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from autoprec.errors import AutoPrecError, name_some
-from autoprec.files import read_yaml, write_atomically
+from autoprec.files import Untyped, as_typed, format_yaml, read_yaml, write_atomically
+from autoprec.recipe.fields import guess
 from autoprec.recipe.schema import Recipe
 
 LABELS_FILE = "id2label.json"
@@ -62,7 +61,7 @@ class RunFolder:
                     path.unlink()
         values = dataclasses.asdict(recipe)
         values["training"].pop("hub_token", None)
-        write_atomically(self.path / _RECIPE_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        write_atomically(self.path / _RECIPE_FILE, format_yaml(values))
 
 
 def choose_folder(recipe: Recipe, *, resume: bool, overwrite: bool) -> RunFolder:
@@ -93,7 +92,7 @@ def _named_checkpoint(recipe: Recipe) -> Path | None:
     named = recipe.training.get("resume_from_checkpoint")
     if named is None:
         return None
-    path = Path(str(named)).expanduser()
+    path = Path(as_typed(named)).expanduser()
     if not (path / "trainer_state.json").is_file():
         raise AutoPrecError(
             f"training.resume_from_checkpoint is {named}, which is not a checkpoint's folder. "
@@ -112,13 +111,20 @@ def _check_resumable(folder: Path, recipe: Recipe) -> None:
         _essentials(read_yaml(folder / _RECIPE_FILE, "recipe")),
         _essentials(dataclasses.asdict(recipe)),
     )
-    changed = [key for key in then | now if str(then.get(key)) != str(now.get(key))]
+    changed = [key for key in then | now if _meaning(key, then.get(key)) != _meaning(key, now.get(key))]
     if changed:
         changes = name_some([f"{key} was {then.get(key)} and is {now.get(key)}" for key in changed])
         raise AutoPrecError(
             f"the run in {folder} began with another recipe: {changes}. Repeat its overrides, or, if the "
             f"change is meant, pass training.resume_from_checkpoint={folder}/checkpoint-N, not --resume."
         )
+
+
+def _meaning(key: str, value: Any) -> Any:
+    """The peft section is saved as it was typed, so `0.10` and `0.1` must count as the same."""
+    if not key.startswith("peft."):
+        return str(value)
+    return guess(Untyped(value) if isinstance(value, str) else value)
 
 
 def _essentials(values: dict[str, Any]) -> dict[str, Any]:

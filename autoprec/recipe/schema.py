@@ -1,4 +1,4 @@
-"""The keys of a recipe, as OmegaConf structured configs. docs/recipes.md describes each."""
+"""The keys of a recipe and their types. docs/recipes.md describes each."""
 
 from __future__ import annotations
 

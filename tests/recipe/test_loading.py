@@ -3,16 +3,19 @@
 import dataclasses
 import re
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import transformers
 
 from autoprec import AutoPrecError
+from autoprec.config import load_config
 from autoprec.recipe import schema
 from autoprec.recipe.arguments import adapter_config, training_arguments
 from autoprec.recipe.bundled import RECIPES, bundled_names
 from autoprec.recipe.loading import load_recipe
+from autoprec.recipe.run_folder import RunFolder
 
 DOCS = Path(__file__).parents[2] / "docs"
 BASE = "task: seq2seq\nmodel: {name: some/model}\ndata: {path: rows.csv}\n"
@@ -73,6 +76,82 @@ def test_overrides_mean_what_they_say():
     assert recipe.quantization is None
 
 
+AS_TYPED = {
+    "data.max_length": ("0512", 512),
+    "data.max_target_length": ("1_000", 1000),
+    "data.input_column": ("007", "007"),
+    "data.target_column": ("yes", "yes"),
+    "data.split": ("true", "true"),
+    "data.subset": ("12:30", "12:30"),
+    "model.revision": ("1.10", "1.10"),
+    "training.output_dir": ("2026-12-25", "2026-12-25"),
+    "training.run_name": ("1e3", "1e3"),
+    "training.hub_revision": ("Off", "Off"),
+    "training.seed": ("010", 10),
+    "training.weight_decay": (".10", 0.1),
+    "training.save_strategy": ("false", "no"),
+    "training.label_names": ("[007, no, 1.10, 3]", ["007", "no", "1.10", "3"]),
+    "training.gradient_checkpointing_kwargs": (
+        "{use_reentrant: False, a: 010, b: '010', c: 1.10, d: 2026-12-25}",
+        {"use_reentrant": False, "a": 10, "b": "010", "c": 1.1, "d": "2026-12-25"},
+    ),
+    "peft.target_modules": ("[1.10, 0]", {"1.10", "0"}),
+    "peft.modules_to_save": ("2", ["2"]),
+    "peft.layers_to_transform": ("[010, 2]", [10, 2]),
+    "autoprec.warmup_steps": ("010", 10),
+}
+
+
+@pytest.mark.parametrize("where", ["file", "file with a reference", "command line", "saved recipe"])
+def test_a_value_is_what_was_typed_by_the_type_of_its_key(where):
+    sections = {"model": ["name: some/model"], "data": ["path: rows.csv"]}
+    if where == "command line":
+        recipe = load_recipe(recipe_file(BASE), [f"{key}={typed}" for key, (typed, _) in AS_TYPED.items()])
+    else:
+        for key, (typed, _) in AS_TYPED.items():
+            sections.setdefault(key.split(".")[0], []).append(f"{key.split('.')[1]}: {typed}")
+        if "reference" in where:
+            sections["training"].append("hub_model_id: ${model.revision}")
+        lines = [f"{name}:\n  " + "\n  ".join(lines) for name, lines in sections.items()]
+        recipe = load_recipe(recipe_file("\n".join(["task: seq2seq", *lines])))
+    if where == "saved recipe":
+        RunFolder(Path("run"), None, continues=False).start(recipe)
+        recipe = load_recipe("run/autoprec_recipe.yaml")
+    args = training_arguments(recipe, evaluates=False)
+    made = {"training": args, "peft": adapter_config(recipe), "autoprec": load_config(recipe.autoprec)}
+    found = {key: attrgetter(key)(dataclasses.replace(recipe, **made)) for key in AS_TYPED}
+    assert found == {key: meant for key, (_, meant) in AS_TYPED.items()}
+    assert args.hub_model_id == ("1.10" if "reference" in where else None)
+
+
+def test_a_bracket_starts_no_list_where_the_key_takes_text():
+    recipe = load_recipe("quickstart", ["data.input_column=[text]", "training.run_name={a} [b]"])
+    assert (recipe.data.input_column, recipe.training["run_name"]) == ("[text]", "{a} [b]")
+
+
+def chain(first, link):
+    """Five keys, each of which refers three times to the one before. The last comes first."""
+    links = [f"  k{n + 1}: {link.replace('@', f'${{training.k{n}}}')}\n" for n in range(5)]
+    return BASE + "training:\n" + "".join(reversed(links)) + f"  k0: {first}\n"
+
+
+SWELLING = {
+    "aliases": BASE + f"training: {{a: &a {'x' * 190_000}, b: [{'*a, ' * 9000}]}}",
+    "aliases as keys": BASE + f"training: {{a: &a {'x' * 190_000}, b: [{'{*a : 1}, ' * 10}]}}",
+    "merges": BASE + f"a: &a {dict.fromkeys(range(1000), 0)}\nb: [{'{<<: *a}, ' * 1000}]",
+    "an alias of itself": BASE + "training: &a {b: *a}",
+    "references to text": chain("x" * 200_000, "'@@@'"),
+    "references to a shorter text": chain("x" * 2000, "'@@@'"),
+    "references to lists": chain([0] * 500, "['@', '@', '@']"),
+}
+
+
+@pytest.mark.parametrize("case", SWELLING)
+def test_the_limits_hold_after_aliases_and_references_are_expanded(case):
+    with pytest.raises(AutoPrecError, match="limit"):
+        load_recipe(recipe_file(SWELLING[case]))
+
+
 @pytest.mark.parametrize(
     ("override", "flags"),
     [
@@ -105,6 +184,7 @@ def test_paths_start_at_the_recipe_in_a_file_and_here_on_the_command_line(tmp_pa
     ("text", "cause"),
     [
         ("task: seq2seq\nmodel: a/b\n", "needs a value for data.path"),
+        (BASE + "training: {seed: '???'}", "needs a value for training.seed"),
         (BASE + "trainig: {}\n", "Did you mean 'training'"),
         (BASE + "training: [1]\n", "it is a section"),
         (BASE + "task: dpo\n", "line 4.*appears twice"),

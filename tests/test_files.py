@@ -1,0 +1,31 @@
+"""Config files say what was typed, and plans are read within their limits."""
+
+import json
+import tracemalloc
+
+import pytest
+
+from autoprec import AutoPrecConfig, AutoPrecError, Plan
+from autoprec.config import load_config
+
+
+def test_a_config_file_is_read_as_typed(tmp_path):
+    (tmp_path / "config.yaml").write_text("warmup_steps: 010\nplan: 7\noverrides: {1.10: fp32, on: bf16}")
+    expected = AutoPrecConfig(warmup_steps=10, plan=tmp_path / "7", overrides={"1.10": "fp32", "on": "bf16"})
+    assert load_config(tmp_path / "config.yaml") == expected
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: "[" + "{}," * 5_000_000 + "0]", lambda: json.dumps({"version": 1, "dtype": "x" * 15_000_000})],
+    ids=["many values", "a long text"],
+)
+def test_a_swollen_plan_is_refused_in_little_memory(tmp_path, make):
+    (tmp_path / "plan.json").write_text(make())
+    tracemalloc.start()
+    try:
+        with pytest.raises(AutoPrecError, match="the limit of"):
+            Plan.load(tmp_path / "plan.json")
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
