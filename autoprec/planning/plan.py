@@ -181,7 +181,7 @@ def percent(fraction: float) -> str:
 def _policy(value: Any) -> Policy:
     names = [policy.value for policy in Policy]
     if value not in names:
-        raise AutoPrecError(f"{value!r} is not one of {', '.join(names)}.{did_you_mean(str(value), names)}")
+        raise AutoPrecError(f"{value!r:.80} is not one of {', '.join(names)}.{did_you_mean(str(value), names)}")
     return Policy(value)
 
 
