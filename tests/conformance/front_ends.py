@@ -1,0 +1,128 @@
+"""An adapter for each front end. A new front end joins the suite by adding one to FRONT_ENDS."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers as tf
+from accelerate.state import AcceleratorState, GradientState
+from cases import rows
+from support import arguments
+
+from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, with_autoprec
+
+
+@dataclasses.dataclass
+class Job:
+    """What an adapter is asked to do, in fp16, with no clipping and a constant learning rate."""
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    # For all ranks, which take them in turn.
+    batches: list
+    accumulation: int
+    evaluated: list
+    config: dict
+    folder: Path
+    # Write a checkpoint after this step, or with `resume_from` go on from the one in that job's folder.
+    checkpoint_step: int | None = None
+    resume_from: Path | None = None
+
+    def steps(self):
+        """This rank's batches for each step that is left, with the step's number."""
+        mine = self.batches[dist.get_rank() :: 2] if dist.is_initialized() else self.batches
+        groups = [mine[start : start + self.accumulation] for start in range(0, len(mine), self.accumulation)]
+        return list(enumerate(groups, 1))[self.checkpoint_step if self.resume_from else 0 :]
+
+
+@dataclasses.dataclass(frozen=True)
+class FrontEnd:
+    # Takes a Job, and returns the engine and the mean loss of the evaluated batches.
+    run: Callable
+    # Host syncs in a steady step, from its number of batches.
+    syncs: Callable
+    replays_backward: bool
+    evaluates: bool = True
+
+
+def plain(job):
+    model = torch.nn.parallel.DistributedDataParallel(job.model) if dist.is_initialized() else job.model
+    engine = AutoPrec(model, job.optimizer, job.config, output_dir=job.folder)
+    if job.resume_from:
+        saved = torch.load(job.resume_from / "checkpoint.pt")
+        for part, state in zip((job.model, job.optimizer, engine), saved["states"], strict=True):
+            part.load_state_dict(state)
+        torch.set_rng_state(saved["random"])
+    for number, batches in job.steps():
+        for batch in batches:
+            with model.no_sync() if dist.is_initialized() and batch is not batches[-1] else torch.enable_grad():
+                engine.backward(lambda batch=batch: model(**batch)["loss"] / job.accumulation)
+        engine.step()
+        if number == job.checkpoint_step and not (dist.is_initialized() and dist.get_rank()):
+            states = [part.state_dict() for part in (job.model, job.optimizer, engine)]
+            torch.save({"states": states, "random": torch.get_rng_state()}, job.folder / "checkpoint.pt")
+    return engine, None
+
+
+def accelerate_loop(job):
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+    accelerator = AutoPrecAccelerator(
+        mixed_precision="fp16",
+        cpu=True,
+        gradient_accumulation_steps=job.accumulation,
+        project_dir=job.folder,
+        autoprec_plugin=AutoPrecPlugin(job.config),
+    )
+    model, optimizer = accelerator.prepare(job.model, job.optimizer)
+    if job.resume_from:
+        accelerator.load_state(job.resume_from / "checkpoint")
+    for number, batches in job.steps():
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+        if number == job.checkpoint_step:
+            accelerator.save_state(job.folder / "checkpoint")
+    with torch.no_grad():
+        losses = [float(model(**batch)["loss"]) for batch in job.evaluated]
+    return accelerator.autoprec, sum(losses) / len(losses) if losses else None
+
+
+class OwnStep(tf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model.train()(**inputs)["loss"] / self.args.gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+def trainer(kind):
+    def run(job):
+        saving = {"save_strategy": "steps", "save_steps": job.checkpoint_step} if job.checkpoint_step else {}
+        args = arguments(
+            job.folder,
+            gradient_accumulation_steps=job.accumulation,
+            max_grad_norm=0.0,
+            lr_scheduler_type="constant",
+            logging_steps=1000,
+            **saving,
+        )
+        trainer = with_autoprec(kind)(
+            job.model, args, train_dataset=rows(job.batches), optimizers=(job.optimizer, None), autoprec=job.config
+        )
+        trainer.train(job.resume_from and str(job.resume_from / f"checkpoint-{job.checkpoint_step}"))
+        return trainer.autoprec, trainer.evaluate(rows(job.evaluated))["eval_loss"] if job.evaluated else None
+
+    return run
+
+
+FRONT_ENDS = {
+    # A plain loop's own calls of the model run under the plan, and are not replayed.
+    "plain": FrontEnd(plain, lambda batches: batches, replays_backward=True, evaluates=False),
+    "trainer": FrontEnd(trainer(tf.Trainer), lambda batches: 1, replays_backward=True),
+    "own step": FrontEnd(trainer(OwnStep), lambda batches: batches + 1, replays_backward=False),
+    "accelerate": FrontEnd(accelerate_loop, lambda batches: batches + 1, replays_backward=False),
+}
