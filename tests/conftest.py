@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import importlib.util
 import logging
 import os
@@ -87,3 +88,8 @@ def said(caplog):
     """What autoprec has told the user so far."""
     caplog.set_level(logging.INFO, logger="autoprec")
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "autoprec")
+
+
+def pytest_collection_finish():
+    # Each Trainer run collects garbage, which takes a third of a second over all that the libraries import.
+    gc.freeze()

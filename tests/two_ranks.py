@@ -1,5 +1,6 @@
 """Runs under torchrun for test_distributed.py. Each scenario asserts on both ranks."""
 
+import gc
 import logging
 import math
 import os
@@ -157,6 +158,7 @@ SCENARIOS = [
 ]
 
 if __name__ == "__main__":
+    gc.freeze()
     dist.init_process_group("gloo")
     root, sharded = Path(sys.argv[1]), sys.argv[2] == "fsdp2"
     logging.getLogger("autoprec").addHandler(logging.FileHandler(root / f"rank{dist.get_rank()}.log"))

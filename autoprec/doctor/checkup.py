@@ -16,17 +16,18 @@ from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import merge_profiles
-from autoprec.planning.scale import first_scale, fitting_scale
+from autoprec.planning.scale import first_scale, fitting_scale, search_scale
 from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.reporting.findings import Finding, Verdict
-from autoprec.runtime.models import Models
+from autoprec.runtime.gradients import Gradients
+from autoprec.runtime.models import Models, device_of
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
-from autoprec.runtime.scaler import LossScaler
 from autoprec.runtime.snapshot import Snapshots
-from autoprec.session import causes, setup
+from autoprec.session import causes
 from autoprec.session.journal import Journal
-from autoprec.session.tuner import SCALE_STEP, Tuner
+from autoprec.session.loss_scale import LossScale
+from autoprec.session.tuner import Tuner
 
 _DEFAULTS = AutoPrecConfig()
 # A plan with no bf16 in it also serves the cards that have only fp16.
@@ -59,9 +60,9 @@ def check_up(
 
 
 def _prober(model: nn.Module, dtype: Policy) -> Prober:
-    device = setup.device_of(model)
-    models, weights = Models(model, RunPrecision(device.type, dtype)), list(model.parameters())
-    return Prober(models, Snapshots(models.all, None), Ranks(device), lambda: weights)
+    device = device_of(model)
+    models = Models(model, RunPrecision(device.type, dtype))
+    return Prober(models, Snapshots(models.all, None), Ranks(device), Gradients(model.parameters()))
 
 
 def _check_reference(reference: Reference) -> None:
@@ -116,18 +117,20 @@ class _Examination:
         overflowing = [name for name, _ in self._prober.faults(batch, profile, {})]
         scale = first_scale(self._stock, profile, _PLANNER)[1]
         scale = fitting_scale(self._stock, profile, scale, _PLANNER.headroom)
-        for _ in range(_SCALES):
-            trial = self._prober.trial(batch, reference, {}, scale, traced=False)
-            if trial.finite or overflowing:
-                break
-            scale /= SCALE_STEP
-        return trial.error, overflowing
+        errors = []
+
+        def peak_at(scale: float) -> float:
+            errors.append(self._prober.trial(batch, reference, {}, scale, traced=False).error)
+            return errors[-1]
+
+        search_scale(peak_at, scale, 1 if overflowing else _SCALES)
+        return errors[-1], overflowing
 
     def _tuned(self, verdict: Verdict) -> Plan | None:
         """The plan that a run's warm-up would reach on these batches."""
         # A format that passes needs no search, whatever one erratic batch says.
         config = dataclasses.replace(_DEFAULTS, tolerance=None) if verdict is Verdict.OK else _DEFAULTS
-        scaler = LossScaler(self._prober.ranks, scaling=self._dtype is Policy.FP16)
+        scaler = LossScale(scaling=self._dtype is Policy.FP16)
         tuner = Tuner(self._stock, config, _PLANNER, scaler, Journal(active=True, folder=None))
         tuner.progress.warmup_left = len(self._cases)
         try:

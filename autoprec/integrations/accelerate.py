@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch._functorch.config
 from torch import nn
 
 from autoprec.config import AutoPrecConfig, ConfigSource, config_from_environment, load_config
-from autoprec.engine import AutoPrec, Host
+from autoprec.engine import AutoPrec, engine_over
 from autoprec.errors import AutoPrecError
-from autoprec.integrations.calls import CallGuard, guard_generation
-from autoprec.integrations.managed import ManagedAccelerator, following, is_set, refuse, shard_on_cpu
+from autoprec.integrations.calls import guard_calls
+from autoprec.integrations.managed import ManagedAccelerator, is_set, refuse, shard_on_cpu
 
 
 class AutoPrecPlugin:
@@ -38,31 +36,15 @@ class AutoPrecAccelerator(ManagedAccelerator):
         plugin = autoprec_plugin or AutoPrecPlugin()
         super().__init__(*args, **kwargs)
         shard_on_cpu(self, kwargs.get("fsdp_plugin"))
-        self.take_over()
-        self._autoprec_config = following(plugin.config, self.mixed_precision)
-        self._autoprec_models: list[nn.Module] = []
-        self._autoprec_guards = contextlib.ExitStack()
-        # Warm-up runs backward twice through one graph, which torch.compile refuses for donated buffers.
-        torch._functorch.config.donated_buffer = False
+        self._autoprec_config = plugin.config
+        self._begin_run()
 
     @property
     def autoprec(self) -> AutoPrec:
-        """The engine. It is made on first use, when the loop has prepared what it needs."""
-        engine = self._autoprec_engine
-        if engine is None:
-            if not self._autoprec_models:
-                raise AutoPrecError("no model is prepared yet. Pass it through accelerator.prepare(...) first.")
-            held = set(self.scaler.parameters())
-            # The model that trains comes first, so that the saved plan applies to it.
-            first, *others = sorted(self._autoprec_models, key=lambda m: held.isdisjoint(m.parameters()))
-            host = Host(self.scaler, others)
-            engine = AutoPrec(first, None, self._autoprec_config, output_dir=self.project_dir, _host=host)
-            self._autoprec_engine = engine
-            engine.prepare(training=False)
-        return engine
-
-    def engine(self) -> AutoPrec | None:
-        return self.autoprec if self._autoprec_models else None
+        """The engine, once a model is prepared."""
+        if not self._guarded:
+            raise AutoPrecError("no model is prepared yet. Pass it through accelerator.prepare(...) first.")
+        return self._engine
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare(*args, **kwargs)
@@ -84,19 +66,19 @@ class AutoPrecAccelerator(ManagedAccelerator):
             yield
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        engine = self.autoprec
-        hook = self.register_save_state_pre_hook(lambda models, weights, folder: engine.save(folder))
+        session = self._session
+        hook = self.register_save_state_pre_hook(lambda models, weights, folder: session.save(folder))
         try:
-            with self._scaler_hidden(unless=self.scaler.scaling):
+            with self._scaler_hidden(unless=session.scale.scaling):
                 return super().save_state(output_dir, *args, **kwargs)
         finally:
             hook.remove()
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        engine = self.autoprec
-        engine.audit()
-        engine.prepare(training=True)
-        hook = self.register_load_state_pre_hook(lambda models, folder: engine.resume(Path(folder)))
+        session = self._session
+        session.audit()
+        session.start(training=True)
+        hook = self.register_load_state_pre_hook(lambda models, folder: session.resume(folder))
         try:
             with self._scaler_hidden():
                 super().load_state(input_dir, *args, **kwargs)
@@ -105,10 +87,14 @@ class AutoPrecAccelerator(ManagedAccelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         """Also ends the run: what is prepared next starts a new one."""
-        self._autoprec_engine, self._autoprec_models = None, []
-        self._autoprec_guards.close()
-        self.take_over()
+        self._session.until_removed.close()
+        self._begin_run()
         return super().free_memory(*objects)
+
+    def _begin_run(self) -> None:
+        self.take_over(self._autoprec_config, self.project_dir)
+        self._engine = engine_over(self._session)
+        self._guarded: list[nn.Module] = []
 
     @contextlib.contextmanager
     def _scaler_hidden(self, unless: bool = False) -> Iterator[None]:
@@ -121,12 +107,12 @@ class AutoPrecAccelerator(ManagedAccelerator):
             self.scaler = scaler
 
     def _guard(self, model: nn.Module) -> None:
-        if model in self._autoprec_models:
+        session = self._session
+        if model in self._guarded:
             return
-        self._autoprec_models.append(model)
-        self._autoprec_guards.enter_context(CallGuard(model, lambda: self.autoprec))
-        self._autoprec_guards.enter_context(guard_generation(model, lambda: self.autoprec))
-        engine = self._autoprec_engine
-        if engine is not None:
-            engine.add_model(model)
-            engine.prepare(training=False)
+        self._guarded.append(model)
+        # A script may have set its project's folder since it made the accelerator.
+        session.journal.folder = Path(self.project_dir) if self.project_dir else None
+        session.add(model)
+        session.start(training=False)
+        session.until_removed.enter_context(guard_calls(model, session))

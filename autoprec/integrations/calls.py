@@ -4,42 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoprec.engine import AutoPrec
 from autoprec.profiling.probe import Batch, is_broken
 from autoprec.runtime.models import unwrap
-from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import copied, map_tensors, to_host
 from autoprec.runtime.wrapper import Wrapper
-from autoprec.session.forward import Forward, attempt
-from autoprec.session.open_loop import StandInLoss
+from autoprec.session.call import Call
+from autoprec.session.session import Session
+
+
+class _Thread(threading.local):
+    # While a guard profiles or generates, the calls that this makes are not guarded again.
+    in_guard = False
+
+
+_this_thread = _Thread()
 
 
 class _Guard(Wrapper):
     """Belongs to a run, so a copy of the model gets a plain pass-through in its place."""
 
-    # Shared: while a guard profiles, or generates, the calls inside are not guarded again.
-    busy = False
-
-    def __init__(self, module: nn.Module, method: str, engine: Callable[[], AutoPrec]) -> None:
+    def __init__(self, module: nn.Module, method: str, session: Session) -> None:
         super().__init__(module, method)
-        self.engine = engine
+        self.session = session
 
     def __reduce__(self) -> Any:
         state = {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
         return object.__new__, (Wrapper,), state
 
     def _unguarded(self, args: Any, kwargs: Any) -> Any:
-        with replaced(_Guard, "busy", True):
+        before, _this_thread.in_guard = _this_thread.in_guard, True
+        try:
             return self.call_inner(*args, **kwargs)
+        finally:
+            _this_thread.in_guard = before
 
     def _applies(self, args: Any, kwargs: Any) -> bool:
-        if _Guard.busy or self.engine().removed:
+        # In a backward pass, a call is checkpointing's repeat of one that was guarded.
+        if _this_thread.in_guard or not self.session.in_force or torch._C._current_graph_task_id() != -1:
             return False
         # A call that fills a cache cannot be repeated.
         return not any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
@@ -51,9 +59,8 @@ class CallGuard(_Guard):
     It wraps the whole call, hooks included, so that FSDP sees each probe as a forward pass of its own.
     """
 
-    def __init__(self, module: nn.Module, engine: Callable[[], AutoPrec]) -> None:
-        super().__init__(module, "_call_impl", engine)
-        self._called = False
+    def __init__(self, module: nn.Module, session: Session) -> None:
+        super().__init__(module, "_call_impl", session)
 
     # Under a torch.compile applied afterwards, only the model's own call is compiled.
     @torch.compiler.disable(recursive=False)
@@ -61,50 +68,43 @@ class CallGuard(_Guard):
         entered = self._enter(args, kwargs)
         if entered is None:
             return self.call_inner(*args, **kwargs)
-        forward, inputs, rehearsal = entered
+        call, inputs, rehearsal = entered
         with rehearsal:
             try:
                 outputs = self.call_inner(*args, **kwargs)
-            except RuntimeError as error:
+            except Exception as error:
                 outputs = error
-            return self._leave(forward, outputs, inputs)
+            return self._leave(call, outputs, inputs)
 
     @torch.compiler.disable
-    def _enter(self, args: Any, kwargs: Any) -> tuple[Forward, Any, Any] | None:
+    def _enter(self, args: Any, kwargs: Any) -> tuple[Call, Any, Any] | None:
         if not self._applies(args, kwargs):
             return None
         # The model may change its inputs in place.
-        engine, inputs = self.engine(), copied((args, kwargs))
+        inputs = copied((args, kwargs))
 
-        def call() -> Any:
+        def repeat() -> Any:
             # A probe's backward pass must not run into, and free, the graph that made these inputs.
             return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
 
-        training = torch.is_grad_enabled() and engine.trains(self.module)
-        if training:
-            loss = StandInLoss(kwargs.get("attention_mask"))
-            engine.begin(Batch(lambda: loss(call())), self.module, lambda: loss.is_models_own)
-        first, self._called = not self._called, True
-        return engine.guard(Batch(call), training, training, first), inputs, engine.models.rehearsal()
+        call = self.session.begin_call(Batch(repeat, inputs=inputs[1]), self.module)
+        return call, inputs, self.session.models.rehearsal()
 
     @torch.compiler.disable
-    def _leave(self, forward: Forward, outputs: Any, inputs: Any) -> Any:
-        outputs = forward.finish(outputs, lambda: self._unguarded(*copied(inputs)))
-        if forward.training:
-            self.engine().open_loop.bad_batch = forward.bad
-        return outputs
+    def _leave(self, call: Call, outputs: Any, inputs: Any) -> Any:
+        return self.session.end_call(call, outputs, lambda: self._unguarded(*copied(inputs)))
 
 
 class GenerateGuard(_Guard):
     """Generates again, under a wider plan, if the prediction of any token overflows."""
 
-    def __init__(self, module: nn.Module, engine: Callable[[], AutoPrec]) -> None:
-        super().__init__(module, "generate", engine)
+    def __init__(self, module: nn.Module, session: Session) -> None:
+        super().__init__(module, "generate", session)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._applies(args, kwargs):
             return self.call_inner(*args, **kwargs)
-        engine, unstreamed = self.engine(), {key: value for key, value in kwargs.items() if key != "streamer"}
+        unstreamed = {key: value for key, value in kwargs.items() if key != "streamer"}
         result, needed = None, 1
 
         def generate() -> torch.Tensor:
@@ -117,15 +117,17 @@ class GenerateGuard(_Guard):
             # Only as far as the first token that failed.
             return torch.tensor(math.nan if any(self._generate(args, unstreamed, needed)[1]) else 0.0)
 
-        with engine.models.rehearsal():
-            engine.guard(Batch(probe), together=False).finish(attempt(generate), generate)
+        self.session.infer(generate, Batch(probe), together=False)
         return result
 
     def _generate(self, args: Any, kwargs: Any, limit: float) -> tuple[Any, list[float]]:
         """The result, and for each prediction up to `limit` whether it was broken."""
         flags: list[torch.Tensor] = []
+        thread = threading.get_ident()
 
         def check(module: nn.Module, inputs: Any, output: Any) -> None:
+            if threading.get_ident() != thread:
+                return
             logits = output.get("logits") if isinstance(output, Mapping) else None
             if logits is not None:
                 flags.append(is_broken(logits, logits.device))
@@ -141,10 +143,17 @@ class GenerateGuard(_Guard):
         return result, to_host(flags)
 
 
-def guard_generation(model: nn.Module, engine: Callable[[], AutoPrec]) -> contextlib.AbstractContextManager[None]:
+def guard_generation(model: nn.Module, session: Session) -> contextlib.AbstractContextManager[None]:
     """Guards `generate`, if the model has it, until the returned context is left."""
     model = unwrap(model)
-    return GenerateGuard(model, engine) if hasattr(type(model), "generate") else contextlib.nullcontext()
+    return GenerateGuard(model, session) if hasattr(type(model), "generate") else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def guard_calls(model: nn.Module, session: Session) -> Iterator[None]:
+    """Guards `model(...)` and `model.generate(...)`."""
+    with CallGuard(model, session), guard_generation(model, session):
+        yield
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:

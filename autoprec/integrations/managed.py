@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,11 +15,10 @@ from accelerate.utils import DistributedType
 from torch import nn
 
 from autoprec.config import AutoPrecConfig
-from autoprec.engine import AutoPrec
 from autoprec.errors import AutoPrecError
 from autoprec.runtime import master
-from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.scaler import LossScaler
+from autoprec.runtime.snapshot import Restore
+from autoprec.session.session import Session
 
 WHAT_WORKS = "One device, device_map, DDP and FSDP2 (fsdp_version: 2) work."
 
@@ -39,20 +38,17 @@ def following(config: AutoPrecConfig, mixed_precision: str | None) -> AutoPrecCo
 class ManagedAccelerator(Accelerator):
     """Autocast comes from the model's regions, and the scaler is autoprec's."""
 
-    scaler: LossScaler
-    _autoprec_engine: AutoPrec | None = None
+    _session: Session
 
-    def engine(self) -> AutoPrec | None:
-        return self._autoprec_engine
-
-    def take_over(self) -> None:
-        """Call before any `prepare`: a prepared optimizer keeps the scaler that it finds."""
+    def take_over(self, config: AutoPrecConfig, folder: Any, snapshot: Callable[[], Restore] | None = None) -> None:
+        """Begin a new session. Call before any `prepare`: a prepared optimizer keeps the scaler that it finds."""
         self._check_distribution()
-        self.native_amp = True
-        self.scaler = LossScaler(Ranks(self.device))
+        self._session = Session(following(config, self.mixed_precision), self.device, folder, True, snapshot)
+        self.native_amp, self.scaler = True, self._session.scaler
         if self.scaler_handler is not None:
             handler = self.scaler_handler
-            self.scaler.load_state_dict({**dataclasses.asdict(handler), "scale": handler.init_scale})
+            scale = self._session.plan.loss_scale or handler.init_scale
+            self.scaler.load_state_dict({**dataclasses.asdict(handler), "scale": scale})
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         # accelerate's wrapper would hold autocast on through the fp32 reference, and cannot be pickled.
@@ -66,7 +62,7 @@ class ManagedAccelerator(Accelerator):
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         optimizers = [
             *(one for one in args if isinstance(one, torch.optim.Optimizer)),
-            *self.scaler.optimizers,
+            *self._session.gradients.optimizers,
         ]
         with contextlib.ExitStack() as stack:
             for model in (one for one in args if isinstance(one, nn.Module)):
@@ -77,29 +73,21 @@ class ManagedAccelerator(Accelerator):
             return super().prepare(*args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        self.scaler.track(optimizer)
+        self._session.add_optimizer(optimizer)
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        engine = self.engine()
-        if engine is None:
-            super().backward(loss, **kwargs)
-            return
-        engine.differentiate(loss / self.gradient_accumulation_steps, **kwargs)
+        recorded = self._session.backward(loss / self.gradient_accumulation_steps, **kwargs)
         # A loop that did not ask for fp16 expects no scale on its gradients.
-        if engine.window is None and self.mixed_precision != "fp16":
-            self.scaler.carry(1.0)
+        if not recorded and self.mixed_precision != "fp16":
+            self._session.gradients.rescale(1.0)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         self.scaler.unscale_()
 
     @contextlib.contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
-        engine = self.engine()
-        if engine is None:
-            yield
-            return
-        models, enabled = engine.models, getattr(autocast_handler, "enabled", True)
+        models, enabled = self._session.models, getattr(autocast_handler, "enabled", True)
         with models.rehearsal(), models.autocast() if enabled else models.no_autocast():
             yield
 

@@ -10,19 +10,20 @@ from torch import nn
 from transformers import Seq2SeqTrainer, Trainer
 
 from autoprec.config import ConfigSource, config_from_environment, load_config
-from autoprec.engine import AutoPrec, Host
+from autoprec.engine import AutoPrec, engine_over
 from autoprec.errors import AutoPrecError
 from autoprec.integrations import trainer_setup
 from autoprec.integrations.calls import guard_generation
-from autoprec.integrations.managed import ManagedAccelerator, following, shard_on_cpu
+from autoprec.integrations.managed import ManagedAccelerator, shard_on_cpu
 from autoprec.integrations.trainer_checkpoints import CheckpointMixin
 from autoprec.integrations.trainer_logs import LogMixin
 from autoprec.integrations.trainer_steps import GuardedSteps, intercepting_loss
 from autoprec.integrations.trl import TrlMixin
 from autoprec.profiling.probe import Batch
-from autoprec.runtime.models import unwrap
+from autoprec.runtime.models import Role, unwrap
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import copied
+from autoprec.session.session import Session
 
 T = TypeVar("T", bound=type)
 _subclasses: dict[type, Any] = {}
@@ -33,31 +34,34 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
 
     def __init__(self, *args: Any, autoprec: ConfigSource = None, **kwargs: Any) -> None:
         self._autoprec_config = config_from_environment() if autoprec is None else load_config(autoprec)
-        self._autoprec_engine: AutoPrec | None = None
         with trainer_setup.master_weights_kept([*args, *kwargs.values()]):
             super().__init__(*args, **kwargs)
         # Mistakes in the settings show now, not when training starts.
-        self._bind_autoprec()
+        self._bound_session()
 
     @property
     def autoprec(self) -> AutoPrec:
         """The engine."""
-        return self._bind_autoprec()
+        self._bound_session()
+        return self._autoprec_engine
 
-    def _bind_autoprec(self) -> AutoPrec:
-        engine = self._autoprec_engine
+    def _bound_session(self) -> Session:
+        """The session, with the Trainer's present models in it."""
         # `model_init` makes a new model for each run.
-        if engine is None or engine.models.roots[0] is not unwrap(self.model):
-            if engine is not None:
-                self.accelerator.take_over()
-            config = following(self._autoprec_config, self.accelerator.mixed_precision)
-            host = Host(self.accelerator.scaler, snapshot=self._save_metrics)
-            engine = AutoPrec(self.model, None, config, output_dir=self.args.output_dir, _host=host)
-            self._autoprec_engine = self.accelerator._autoprec_engine = engine
+        if self.accelerator._session.models.roots[:1] not in ([], [unwrap(self.model)]):
+            self._begin_autoprec_session()
+        session: Session = self.accelerator._session
+        if not session.models.roots:
+            session.add(self.model, Role.TRAINED)
+            session.place_plan()
         reference = getattr(self, "ref_model", None)
-        if isinstance(reference, nn.Module) and unwrap(reference) not in engine.models.all:
-            engine.add_model(reference, twin=True)
-        return engine
+        if isinstance(reference, nn.Module) and unwrap(reference) not in session.models.all:
+            session.add(reference, Role.TWIN)
+        return session
+
+    def _begin_autoprec_session(self) -> None:
+        self.accelerator.take_over(self._autoprec_config, self.args.output_dir, self._save_metrics)
+        self._autoprec_engine = engine_over(self.accelerator._session)
 
     def create_accelerator_and_postprocess(self) -> None:
         trainer_setup.check_arguments(self.args)
@@ -66,7 +70,7 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         if shard_on_cpu(self.accelerator, fsdp and FullyShardedDataParallelPlugin(**fsdp)):
             self.is_fsdp_enabled = True
         self.accelerator.__class__ = ManagedAccelerator
-        self.accelerator.take_over()
+        self._begin_autoprec_session()
 
     def _validate_args(self) -> None:
         # By now Trainer has counted a model that is split over GPUs as one, and sized no batch yet.
@@ -74,54 +78,54 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         super()._validate_args()
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        engine = self.autoprec
-        engine.scaler.optimizers.clear()
+        session = self._bound_session()
+        session.gradients.optimizers.clear()
         if self.optimizer is not None:
-            engine.scaler.track(self.optimizer)
-        engine.prepare(training=True)
-        engine.audit()
-        steps = GuardedSteps(self, engine)
-        with engine.running(), self._true_logs(), replaced(self, "training_step", steps):
+            session.add_optimizer(self.optimizer)
+        session.start(training=True)
+        session.audit()
+        start, steps = session.tally, GuardedSteps(self, session)
+        with session.running(), self._true_logs(), replaced(self, "training_step", steps):
             output = super()._inner_training_loop(*args, **kwargs)
-        engine.finish(self._steps_run, self._steps_skipped)
+        session.finish(start)
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        engine, settings = self.autoprec, self.args
+        session, settings = self._bound_session(), self.args
         if not self.is_in_train:
-            engine.prepare(training=False)
+            session.start(training=False)
         # These would cast the model for good, and round its master weights. The plan runs it in 16 bits.
         with (
             replaced(settings, "fp16_full_eval", False),
             replaced(settings, "bf16_full_eval", False),
             self._eval_logs(),
-            engine.models.rehearsal(),
+            session.models.rehearsal(),
         ):
             return super().evaluation_loop(*args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        engine, stock = self.autoprec, super().prediction_step
+        session, stock = self._bound_session(), super().prediction_step
 
         result = None
 
         def predict(loss_only: bool = prediction_loss_only) -> Any:
             nonlocal result
-            with guard_generation(self.model, lambda: engine):
+            with guard_generation(self.model, session):
                 result = stock(model, copied(inputs), loss_only, *args, **kwargs)
             # Loss and predictions. The labels may hold NaN on purpose.
             return result[:2]
 
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         if self._generates_inputs():
-            with intercepting_loss(self, lambda batch: engine.infer(batch.run, batch)):
+            with intercepting_loss(self, lambda batch: session.infer(batch.run, batch)):
                 predict()
         elif generates and "labels" not in inputs:
             predict()
         else:
             # Generation has its own guard, so the loss alone stands for such a batch in a profile.
-            engine.infer(predict, Batch(lambda: predict(prediction_loss_only or generates), inputs=inputs))
+            session.infer(predict, Batch(lambda: predict(prediction_loss_only or generates), inputs=inputs))
         return result
 
     def _generates_inputs(self) -> bool:

@@ -21,7 +21,7 @@ _LAST_FILE = "trainer_state.json"
 class CheckpointMixin(TrainerPart):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole(Path(self.args.output_dir), self.autoprec.journal)
+            resume_from_checkpoint = _last_whole(Path(self.args.output_dir), self._bound_session().journal)
         elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
             raise AutoPrecError(
                 f"{resume_from_checkpoint} is not a whole checkpoint: {_LAST_FILE} is missing or cut short. "
@@ -31,7 +31,7 @@ class CheckpointMixin(TrainerPart):
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         # fp32 master weights would be rounded on their way into 16-bit parameters.
-        self.autoprec.prepare(training=True)
+        self._bound_session().start(training=True)
         super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -42,20 +42,20 @@ class CheckpointMixin(TrainerPart):
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            self.autoprec.count_from(self.state.global_step)
-            self.autoprec.resume(checkpoint)
+            self._bound_session().count_from(self.state.global_step)
+            self._bound_session().resume(checkpoint)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
         if self.args.should_save:
             # An older checkpoint of this name must not pass for whole while it is being overwritten.
             (folder / _LAST_FILE).unlink(missing_ok=True)
-            self.autoprec.save(folder)
+            self._bound_session().save(folder)
         super()._save_checkpoint(model, trial)
 
     def _save_scaler(self, output_dir: str) -> None:
         # For a stock run to resume from. A stock bf16 run has no scaler, and fails on this file.
-        if self.autoprec.scaler.scaling:
+        if self._bound_session().scale.scaling:
             super()._save_scaler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:

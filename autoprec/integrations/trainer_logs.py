@@ -9,38 +9,32 @@ from typing import Any
 
 from autoprec.integrations.trainer_base import TrainerPart
 from autoprec.runtime.patching import replaced
+from autoprec.session.progress import Tally
 
 
 class LogMixin(TrainerPart):
-    # Steps of this call to `train`, and those of them whose batches were all dropped.
-    _steps_run = _steps_skipped = 0
-    _logged = (0, 0)
+    # The session's tally when this call to `train` began, and at the last log.
+    _tally_at_start = _tally_at_log = Tally()
     _eval_filter: bool | None = None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.is_in_train and ("loss" in logs or "train_loss" in logs):
-            run, skipped = self._steps_run, self._steps_skipped
+            session = self._bound_session()
             if "loss" in logs and "learning_rate" in logs:
-                logs["loss"] = _mean(logs["loss"], run - self._logged[0], skipped - self._logged[1])
-                self._logged = (run, skipped)
-                if "grad_norm" in logs and self.accelerator.optimizer_step_was_skipped:
+                logs["loss"] = _true_loss(logs["loss"], session.tally.since(self._tally_at_log))
+                self._tally_at_log = session.tally
+                if "grad_norm" in logs and session.outcome and not session.outcome.applied:
                     logs["grad_norm"] = math.nan
             elif "train_loss" in logs:
-                logs["train_loss"] = _mean(logs["train_loss"], run, skipped)
-            progress = self.autoprec.progress
-            logs["loss_scale"] = self.autoprec.scaler.get_scale()
-            logs["skipped_steps"] = progress.skipped_steps
-            logs["plan_changes"] = progress.plan_changes
+                logs["train_loss"] = _true_loss(logs["train_loss"], session.tally.since(self._tally_at_start))
+            logs["loss_scale"] = session.scale.get_scale()
+            logs["skipped_steps"] = session.progress.skipped_steps
+            logs["plan_changes"] = session.progress.plan_changes
         super().log(logs, *args, **kwargs)
-
-    def _count_step(self, skipped: bool) -> None:
-        self._steps_run += 1
-        self._steps_skipped += skipped
 
     @contextlib.contextmanager
     def _true_logs(self) -> Iterator[None]:
-        self._steps_run = self._steps_skipped = 0
-        self._logged = (0, 0)
+        self._tally_at_start = self._tally_at_log = self._bound_session().tally
         # The filter turns a NaN into the running mean, which starts at 0. It also syncs on every batch.
         with (
             replaced(self, "_eval_filter", self.args.logging_nan_inf_filter),
@@ -54,6 +48,8 @@ class LogMixin(TrainerPart):
         return replaced(self.args, "logging_nan_inf_filter", as_set)
 
 
-def _mean(mean: float, steps: int, skipped: int) -> float:
-    """Trainer's mean counts a skipped step as a loss of 0. This is the mean of the others."""
-    return mean if not skipped else math.nan if skipped == steps else mean * steps / (steps - skipped)
+def _true_loss(trainers_mean: float, steps: Tally) -> float:
+    """Trainer's mean knows nothing of replays and skips. Where there were any, the mean of the applied steps."""
+    if steps.plain == steps.steps:
+        return trainers_mean
+    return steps.loss / steps.applied if steps.applied else math.nan

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoprec.engine import AutoPrec
 from autoprec.integrations.calls import CallGuard, guard_generation
 from autoprec.profiling.probe import Batch
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import copied
+from autoprec.session.session import Session
 
 
 class GuardedSteps:
@@ -24,50 +23,40 @@ class GuardedSteps:
     an optimizer step are checked together, after the last one.
     """
 
-    def __init__(self, trainer: Any, engine: AutoPrec) -> None:
-        self._trainer, self._engine, self._step = trainer, engine, trainer.training_step
+    def __init__(self, trainer: Any, session: Session) -> None:
+        self._trainer, self._session, self._step = trainer, session, trainer.training_step
         self._started = False
-        # What Trainer has added to its logged loss for the batches that are not checked yet.
-        self._reported: list[torch.Tensor] = []
-        self._guard: CallGuard | None = None
-        self._open_loop = False
+        # A user's own step may call the model itself, or add to the loss. It is then guarded as an open loop is.
         owners = [cls for cls in type(trainer).__mro__ if "training_step" in vars(cls)]
-        self._may_bypass_loss = any(not cls.__module__.startswith(("transformers.", "trl.")) for cls in owners)
+        self._guards_calls = any(not cls.__module__.startswith(("transformers.", "trl.")) for cls in owners)
+        self._records = True
+        self._guard: CallGuard | None = None
 
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
-        trainer, engine = self._trainer, self._engine
+        trainer, session = self._trainer, self._session
         if not self._started:
             self._started = True
-            engine.add_model(model)
-            engine.scaler.track(trainer.optimizer)
-            engine.count_from(trainer.state.global_step)
-        # A user's own step may call the model itself. It is then guarded as an open loop is.
-        self._guard = CallGuard(model, lambda: engine) if self._may_bypass_loss else None
+            session.add(model)
+            session.add_optimizer(trainer.optimizer)
+            session.count_from(trainer.state.global_step)
+        self._guard = CallGuard(model, session) if self._guards_calls else None
         guarded = self._guard or contextlib.nullcontext()
-        with guarded, guard_generation(model, lambda: engine), intercepting_loss(trainer, self._loss):
+        with guarded, guard_generation(model, session), intercepting_loss(trainer, self._loss):
             loss: torch.Tensor = self._step(model, *args, **kwargs)
-        window = engine.window
-        # The step has bypassed `compute_loss`, or added to it.
-        if window is None:
-            self._open_loop = self._may_bypass_loss = True
-        if not trainer.accelerator.sync_gradients:
-            if window is not None:
-                self._reported.append(loss := loss.nan_to_num(0.0, 0.0, 0.0))
-            return loss
-        reported, self._reported = self._reported, []
-        total = loss if window is None else engine.settle()
-        trainer._count_step(skipped=window is not None and not window.has_batches)
-        if window is None or not window.replayed:
-            return loss
-        return total.nan_to_num(0.0, math.inf, -math.inf).to(loss.device) - sum(reported)
+        if not session.can_replay:
+            self._records, self._guards_calls = False, True
+        if trainer.accelerator.sync_gradients:
+            session.check()
+        # A NaN would stay in Trainer's running sum for good. The log takes such a step's loss from its outcome.
+        return loss.nan_to_num(0.0, 0.0, 0.0)
 
     def _loss(self, batch: Batch) -> Any:
-        if self._open_loop or not torch.is_grad_enabled():
+        if not (self._records and torch.is_grad_enabled()):
             return batch.run()
-        self._may_bypass_loss = False
+        self._guards_calls = False
         if self._guard is not None:
             self._guard.remove()
-        return self._engine.forward(batch)
+        return self._session.forward(batch)
 
 
 @contextlib.contextmanager

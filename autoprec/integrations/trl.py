@@ -35,16 +35,16 @@ class TrlMixin(TrainerPart):
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         """DPO runs this in its constructor, before any warm-up."""
-        self.autoprec.prepare(training=False)
+        self._bound_session().start(training=False)
         return super()._precompute_ref_logps(*args, **kwargs)
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         stock = super().compute_ref_log_probs
-        return self.autoprec.infer(lambda: stock(*args, **kwargs))
+        return self._bound_session().infer(lambda: stock(*args, **kwargs))
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
         """GRPO scores its completions with this, outside `compute_loss` and without gradients."""
         stock = super()._get_per_token_logps_and_entropies
         if torch.is_grad_enabled() or self._computing_loss:
             return stock(*args, **kwargs)
-        return self.autoprec.infer(lambda: stock(*args, **kwargs))
+        return self._bound_session().infer(lambda: stock(*args, **kwargs))

@@ -48,17 +48,17 @@ def lineage(name: str) -> Iterator[str]:
     yield ""
 
 
-def match_overrides(overrides: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+def match_overrides(overrides: Mapping[str, str], names: Iterable[str], strict: bool = True) -> dict[str, str]:
     """For each module that an override covers, the glob that decides.
 
     A glob covers the modules that it matches and all inside them. Where several cover a module, the one
-    that spells out most characters wins, and then the later one.
+    that spells out most characters wins, and then the later one. If `strict`, a glob must match something.
     """
     names = list(names)
     decided: dict[str, str] = {}
     for glob in sorted(overrides, key=lambda glob: len(glob.replace("*", ""))):
         hits = {name for name in names if _matches(name, glob)}
-        if not hits:
+        if strict and not hits:
             raise AutoPrecError(f"the override {glob!r} matches no module.{_nearest_glob(glob, names)}")
         decided.update({name: glob for name in names if not hits.isdisjoint(lineage(name))})
     return decided

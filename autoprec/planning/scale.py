@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Callable
 
 from autoprec.planning.plan import Entry, Plan, number
 from autoprec.planning.planner import MAX_UNDERFLOW, Planner
@@ -14,6 +15,8 @@ EXPONENTS = range(-24, 61)
 MIN_SCALE = 2.0 ** EXPONENTS[0]
 MAX_SCALE = 2.0 ** EXPONENTS[-1]
 STOCK_SCALE = 2.0**16
+# The factor between two scales that a search tries.
+SCALE_STEP = 16
 
 # Gradient peaks vary more from batch to batch than activations do, so they get this on top of headroom.
 _SPARE = 4
@@ -54,6 +57,27 @@ def fitting_scale(plan: Plan, profile: Profile, scale: float, headroom: float) -
     """`scale` if this profile's gradients fit under it with headroom, and otherwise one that fits."""
     peak = max((module.gradient_peak for module in _in_fp16(plan, profile).values()), default=0.0)
     return scale if peak * scale <= FP16_MAX / headroom else 2.0 ** _highest(peak, headroom)
+
+
+def search_scale(peak_at: Callable[[float], float], scale: float, tries: int, may_grow: bool = False) -> float | None:
+    """The scale that trial and error finds, starting at `scale`, where no profile tells. None if none fits.
+
+    `peak_at` runs a backward pass and gives the largest of its scaled gradients: infinite if they overflow, and
+    NaN if no scale can help. Its last call is at the scale that is returned.
+    """
+    for _ in range(tries):
+        peak = peak_at(scale)
+        # Gradients this small lose their lower bits, or have vanished altogether.
+        larger = scale * SCALE_STEP ** (2 if peak else 4)
+        if may_grow and peak < SCALE_STEP and larger <= MAX_SCALE:
+            scale = larger
+        elif peak < math.inf:
+            return scale
+        elif math.isnan(peak) or scale <= MIN_SCALE:
+            break
+        else:
+            scale, may_grow = max(scale / SCALE_STEP, MIN_SCALE), False
+    return None
 
 
 def _in_fp16(plan: Plan, profile: Profile) -> dict[str, ModuleProfile]:

@@ -14,13 +14,14 @@ from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Site, merge_profiles
 from autoprec.profiling.conditions import alike_in_any_dtype, true_fp32
 from autoprec.profiling.ranges import RangeRecorder
-from autoprec.profiling.sketch import sketch
+from autoprec.profiling.sketch import distance, sketch
 from autoprec.profiling.trace import Trace, is_overflow_error
 from autoprec.profiling.tracker import Tracker, repeated_blocks
 from autoprec.runtime.fp32 import InFp32
+from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.snapshot import Snapshots, gradients_set_aside
+from autoprec.runtime.snapshot import Snapshots
 from autoprec.runtime.tensors import HALVES, floats
 
 
@@ -68,7 +69,7 @@ class Prober:
     models: Models
     snapshots: Snapshots
     ranks: Ranks
-    parameters: Callable[[], Sequence[torch.Tensor]]
+    gradients: Gradients
 
     def reference(self, batch: Batch, sensitivity: bool = False) -> Reference:
         # fp32 activations are twice the run's own. Over a frozen base they would set the run's peak.
@@ -97,13 +98,10 @@ class Prober:
                     raise
                 broken = torch.ones((), device=self.ranks.device)
             gradients = sketch(self._trained(batch), self.ranks.device) / scale
-        # Relative to the largest value, so that the squares stay within fp32.
-        unit = reference.gradients.abs().max().clamp(min=1e-30) if reference.gradients.numel() else 1.0
-        squares = [(values / unit).square().sum() for values in (gradients - reference.gradients, reference.gradients)]
-        failed, distance, size = self.ranks.mean([broken, *squares])
-        finite = not failed and math.isfinite(distance)
+        failed, apart, size = self.ranks.mean([broken, *distance(gradients, reference.gradients)])
+        finite = not failed and math.isfinite(apart)
         in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
-        return Trial(finite, (math.sqrt(distance / size) if size else 0.0) if finite else math.inf, in_fp16)
+        return Trial(finite, (math.sqrt(apart / size) if size else 0.0) if finite else math.inf, in_fp16)
 
     def sites_in_fp16(self, batch: Batch, policies: Mapping[str, Policy]) -> list[Site]:
         return self._union(list(self._traced(batch, policies, Trace()).in_fp16))
@@ -162,12 +160,12 @@ class Prober:
         return trace
 
     def _trained(self, batch: Batch) -> list[torch.Tensor]:
-        return [weight for weight in self.parameters() if weight.requires_grad] if batch.trains else []
+        return [weight for weight in self.gradients.weights if weight.requires_grad] if batch.trains else []
 
     def _backward(self, batch: Batch, loss: Any, scale: float) -> None:
         torch.clear_autocast_cache()
         if batch.trains and loss.requires_grad:
-            (loss.float().mean() * scale).backward()
+            self.gradients.trial_backward(loss.float().mean() * scale)
 
     def _union(self, sites: list[Site]) -> list[Site]:
         return list(dict.fromkeys(site for found in self.ranks.gather(sites) for site in found))
@@ -180,7 +178,7 @@ class Prober:
                 stack.enter_context(wrapper.no_sync())
             self.models.reduce_every_backward()
             stack.enter_context(self.snapshots.undone())
-            stack.enter_context(gradients_set_aside(self.parameters()))
+            stack.enter_context(self.gradients.set_aside())
             stack.enter_context(_NOTHING if dropout else alike_in_any_dtype())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.models.rehearsal())

@@ -32,6 +32,12 @@ def sketch(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Te
     return rows
 
 
+def distance(found: torch.Tensor, expected: torch.Tensor) -> list[torch.Tensor]:
+    """The squared norms of `found - expected` and of `expected`, in a common unit that keeps them within fp32."""
+    unit = expected.abs().max().clamp(min=1e-30) if expected.numel() else 1.0
+    return [(values / unit).square().sum() for values in (found - expected, expected)]
+
+
 @functools.lru_cache(maxsize=32)
 def _signs(count: int, device: torch.device) -> torch.Tensor:
     bits = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +23,21 @@ from autoprec.runtime.tensors import DTYPES
 
 # torch.compile and checkpoint wrappers come and go, so their part of a name is left out.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+class Role(enum.Enum):
+    """What a model is to its run."""
+
+    TRAINED = "trained"
+    # Runs in the step, and no optimizer holds it: a teacher, an encoder, a reward model.
+    HELPER = "helper"
+    # A reference copy of the first model, which follows that one's plan under its names.
+    TWIN = "twin"
+
+
+def device_of(model: nn.Module) -> torch.device:
+    devices = [weight.device for weight in model.parameters()]
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -44,20 +60,23 @@ def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 
 
 class Models:
-    def __init__(self, model: nn.Module, precision: regions.RunPrecision) -> None:
+    """The first of `roots` is the one that a plan is about. The modules of the others are named with a prefix."""
+
+    def __init__(self, model: nn.Module | None, precision: regions.RunPrecision) -> None:
         self.precision = precision
-        self.roots: list[nn.Module] = []
-        # Reference copies of the first model, which follow its plan under its names.
-        self.twins: list[nn.Module] = []
+        # In the order of arrival. None for a model whose role follows from the optimizers.
+        self._given: dict[nn.Module, Role | None] = {}
+        self._roles: dict[nn.Module, Role] = {}
         self.ddp: list[nn.parallel.DistributedDataParallel] = []
         self.modules: dict[str, nn.Module] = {}
         self.names: dict[nn.Module, str] = {}
         self.policies: Mapping[str, Policy] = {}
         # Configs that were taken off FlashAttention, with what they had.
         self._flash: list[tuple[Any, str]] = []
-        self.add(model)
+        if model is not None:
+            self.add(model, Role.TRAINED)
 
-    def add(self, model: nn.Module, twin: bool = False) -> None:
+    def add(self, model: nn.Module, role: Role | None) -> None:
         """Take in a model, or a wrapper around one that is already here."""
         if isinstance(model, nn.DataParallel):
             raise AutoPrecError(
@@ -69,31 +88,54 @@ class Models:
         for wrapper in (model, getattr(model, "_orig_mod", None)):
             if isinstance(wrapper, nn.parallel.DistributedDataParallel) and wrapper not in self.ddp:
                 self.ddp.append(wrapper)
-        if unwrap(model) not in self.all:
-            (self.twins if twin else self.roots).append(unwrap(model))
+        self._given.setdefault(unwrap(model), role)
+        self._roles.setdefault(unwrap(model), role or Role.HELPER)
+        self.scan()
+
+    def assign_roles(self, held: Iterable[torch.Tensor]) -> None:
+        """A model is trained if it has a weight that is `held` by an optimizer, or failing that a trainable one."""
+        ids = set(map(id, held))
+        trained = [model for model in self._given if not ids.isdisjoint(map(id, model.parameters()))]
+        trained = trained or [model for model in self._given if any(w.requires_grad for w in model.parameters())]
+        for model, role in self._given.items():
+            self._roles[model] = role or (Role.TRAINED if model in trained else Role.HELPER)
         self.scan()
 
     @property
+    def first_is_certain(self) -> bool:
+        """False while another model could still turn out to be the one that trains."""
+        return Role.TRAINED in self._given.values()
+
+    def having(self, role: Role) -> list[nn.Module]:
+        return [model for model, own in self._roles.items() if own is role]
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return self.having(Role.TRAINED) + self.having(Role.HELPER)
+
+    @property
     def all(self) -> list[nn.Module]:
-        return self.roots + self.twins
+        return self.roots + self.having(Role.TWIN)
+
+    @property
+    def prefixes(self) -> dict[nn.Module, str]:
+        return {root: f"{OTHER_MODEL}{index}" if index else "" for index, root in enumerate(self.roots)}
 
     def scan(self) -> None:
         """Read the module trees again, which the user may have changed."""
         self.modules = {}
-        for index, root in enumerate(self.roots):
-            self.modules.update(named_modules(root, f"{OTHER_MODEL}{index}" if index else ""))
+        for root, prefix in self.prefixes.items():
+            self.modules.update(named_modules(root, prefix))
         self.names = {module: name for name, module in self.modules.items()}
         innermost = self._innermost()
-        for twin in self.twins:
+        for twin in self.having(Role.TWIN):
             for name, module in named_modules(twin).items():
                 if bare(name) in innermost:
                     self.names.setdefault(module, innermost[bare(name)])
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return {
-            name: weight
-            for index, root in enumerate(self.roots)
-            for name, weight in root.named_parameters(prefix=f"{OTHER_MODEL}{index}" if index else "")
+            name: weight for root, prefix in self.prefixes.items() for name, weight in root.named_parameters(prefix)
         }
 
     @property

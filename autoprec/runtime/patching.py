@@ -23,6 +23,25 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, original)
 
 
+_holds: dict[tuple[int, str], tuple[Any, int]] = {}
+
+
+@contextlib.contextmanager
+def held(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For a process-wide switch that several runs need, and let go of in any order: the last one restores it."""
+    key = id(owner), name
+    original, holders = _holds.get(key, (getattr(owner, name), 0))
+    _holds[key] = original, holders + 1
+    setattr(owner, name, value)
+    # No `finally`: a run that is collected without `remove` leaves its plan on the model, which needs the switch.
+    yield
+    original, holders = _holds.pop(key)
+    if holders > 1:
+        _holds[key] = original, holders - 1
+    else:
+        setattr(owner, name, original)
+
+
 @contextlib.contextmanager
 def without_fused_encoders() -> Iterator[None]:
     """nn.TransformerEncoder's inference path skips its modules. CUDA's autocast turns it off too."""

@@ -19,11 +19,14 @@ _MAX_TRANSIENT = 4096
 class Snapshots:
     def __init__(self, models: Iterable[nn.Module], extra: Callable[[], Restore] | None = None) -> None:
         """`extra` saves what a front end keeps, such as TRL's metrics."""
+        self._extra = extra
+        self.watch(models)
+
+    def watch(self, models: Iterable[nn.Module]) -> None:
         models = list(models)
         self._owners = [module for model in models for module in model.modules() if module._buffers]
         devices = {weight.device for model in models for weight in model.parameters()}
         self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
-        self._extra = extra
 
     def randomness(self) -> Restore:
         python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
@@ -67,18 +70,6 @@ class Snapshots:
         finally:
             randomness()
             state()
-
-
-@contextlib.contextmanager
-def gradients_set_aside(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    saved = [(weight, weight.grad) for weight in parameters]
-    for weight, _ in saved:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in saved:
-            weight.grad = gradient
 
 
 def _may_change(module: nn.Module, name: str, buffer: torch.Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""What keeps a run alive: warm-up, the audit, diagnosis and recovery."""
+"""The life of a run: its models, its optimizer steps, and what happens when one goes wrong."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from autoprec.errors import name_some
 from autoprec.planning.names import fold, is_adapter
@@ -17,7 +18,84 @@ from autoprec.runtime.tensors import floats
 from autoprec.session.journal import Journal
 
 
-def check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None:
+class Audit:
+    """Stops a run that would train nothing, and repairs what has only one sensible repair."""
+
+    def __init__(self, prober: Prober, journal: Journal) -> None:
+        self._prober, self._journal = prober, journal
+        self._reach_is_known = False
+        self._repairs: list[RemovableHandle] = []
+
+    def check_weights(self) -> None:
+        """Is anything trainable, and does an optimizer hold it?"""
+        models, gradients = self._prober.models, self._prober.gradients
+        if models.roots:
+            _check_frozen(models.roots[0], any(weight.requires_grad for weight in gradients.held), self._journal)
+        for model in models.roots if gradients.optimizers else ():
+            _check_optimizers(model, models.named_parameters().values(), gradients.optimizers, self._journal)
+        gradients.refresh()
+
+    def check_ranks(self) -> None:
+        if self._prober.ranks.size > 1 and any(one._join_config.enable for one in self._prober.models.ddp):
+            raise self._journal.stop(
+                "DDP's join() is not supported: all ranks check each step together, and one that has run out of "
+                "batches would not come. Give every rank the same number of steps, as DistributedSampler does."
+            )
+
+    def check_reach(
+        self, batch: Batch | None = None, missing: Collection[int] | None = None, conclusive: bool = True
+    ) -> bool:
+        """Which trainable weights get no gradient? True if a repair has changed that, for which it needs `batch`.
+
+        `missing` has their ids, if the gradients that the weights hold now do not tell. After one `conclusive`
+        check, this does nothing. What a stand-in loss misses is not conclusive.
+        """
+        if self._reach_is_known:
+            return False
+        prober, held = self._prober, set(map(id, self._prober.gradients.held))
+        trainable = {
+            name: w for name, w in prober.models.named_parameters().items() if w.requires_grad and id(w) in held
+        }
+        if missing is None:
+            idle = prober.ranks.gather({name for name, weight in trainable.items() if weight.grad is None})
+            missing = {id(trainable[name]) for name in set.intersection(*idle)}
+        still_missing = self._reconnect(batch, missing) if batch is not None and missing else missing
+        if conclusive:
+            _judge_reach(trainable, still_missing, self._journal)
+            self._reach_is_known = True
+        return still_missing is not missing
+
+    def remove_repairs(self) -> None:
+        while self._repairs:
+            self._repairs.pop().remove()
+        self._reach_is_known = False
+
+    def _reconnect(self, batch: Batch, missing: Collection[int]) -> Collection[int]:
+        """Repair reentrant checkpoints whose inputs need no gradient: torch then gives their parameters none.
+
+        Returns the weights that are missing afterwards.
+        """
+        prober, flow = self._prober, _Flow(missing)
+        prober.watch(batch, flow)
+        sources = sorted({name for names in prober.ranks.gather(flow.sources) for name in names})
+        if not sources:
+            return missing
+        hooks = [prober.models.modules[name].register_forward_hook(_require_gradient) for name in sources]
+        still_missing = prober.reference(batch).without_gradient
+        if len(still_missing) >= len(missing):
+            for hook in hooks:
+                hook.remove()
+            return missing
+        self._repairs += hooks
+        self._journal.warn(
+            "audit",
+            "reentrant checkpointing had cut trainable parameters off from the loss, because its inputs came from "
+            f"frozen layers. Repaired: the output of {name_some(sources)} now requires a gradient.",
+        )
+        return still_missing
+
+
+def _check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None:
     """Stop if nothing is trainable. What to unfreeze is the user's decision."""
     weights = dict(model.named_parameters())
     adapters = [name for name in weights if is_adapter(name)]
@@ -45,7 +123,7 @@ def check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None
     journal.once("audit", f"{problem} If they are meant to train: {fix}", logging.WARNING)
 
 
-def check_optimizers(
+def _check_optimizers(
     model: nn.Module,
     known: Collection[torch.Tensor],
     optimizers: Sequence[torch.optim.Optimizer],
@@ -93,30 +171,7 @@ def check_optimizers(
     )
 
 
-def reconnect(prober: Prober, batch: Batch, missing: Collection[int], journal: Journal) -> bool:
-    """Repair reentrant checkpoints whose inputs need no gradient: torch then gives their parameters none.
-
-    `missing` has the ids of the parameters without a gradient. Returns whether some now get one.
-    """
-    flow = _Flow(missing)
-    prober.watch(batch, flow)
-    sources = sorted({name for names in prober.ranks.gather(flow.sources) for name in names})
-    if not sources:
-        return False
-    hooks = [prober.models.modules[name].register_forward_hook(_require_gradient) for name in sources]
-    if len(prober.reference(batch).without_gradient) >= len(missing):
-        for hook in hooks:
-            hook.remove()
-        return False
-    journal.warn(
-        "audit",
-        "reentrant checkpointing had cut trainable parameters off from the loss, because its inputs came from "
-        f"frozen layers. Repaired: the output of {name_some(sources)} now requires a gradient.",
-    )
-    return True
-
-
-def check_reach(trainable: Mapping[str, torch.Tensor], missing: Collection[int], journal: Journal) -> None:
+def _judge_reach(trainable: Mapping[str, torch.Tensor], missing: Collection[int], journal: Journal) -> None:
     """Stop if the loss depends on nothing that trains, and otherwise note what is idle."""
     idle = [name for name, weight in trainable.items() if id(weight) in missing]
     adapters = [name for name in trainable if is_adapter(name)]

@@ -17,6 +17,21 @@ from autoprec.runtime.tensors import floats, local, to_host
 
 _IGNORED_LABEL = -100
 
+OUTSIDE_THE_MODEL = (
+    "the loss, or its gradient at any scale, is not finite. Look for labels that are all -100, the log of zero, "
+    "a division by zero, a CTC target longer than its frames, or an overflow in code outside the model's call."
+)
+NO_MODEL_CALL = (
+    "no call of a prepared model led to this loss, so nothing is profiled or replayed. Call model(...) itself, "
+    "not its forward, a method or a part of it, and prepare the optimizer too."
+)
+
+
+def verdict(batch: str, cause: str, proven: bool = True) -> str:
+    """The message for a batch that no plan can save. `proven` if it has been seen to fail in fp32."""
+    finding = "fails in fp32 too, so precision is not the cause" if proven else "fails outside the model"
+    return f"{batch} {finding}: {cause}"
+
 
 def explain(prober: Prober, batch: Batch, reference: Reference) -> str:
     """Why `batch` is not finite in fp32. With several ranks, the one that knows most speaks."""

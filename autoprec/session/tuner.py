@@ -14,38 +14,21 @@ from autoprec.planning.plan import Plan, describe, number, percent
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile
-from autoprec.planning.scale import MIN_SCALE, first_scale, fitting_scale
+from autoprec.planning.scale import MIN_SCALE, SCALE_STEP, first_scale, fitting_scale
 from autoprec.planning.search import Search
 from autoprec.profiling.probe import Batch, Prober, Reference
-from autoprec.runtime.scaler import LossScaler
 from autoprec.session.journal import Journal
+from autoprec.session.loss_scale import LossScale
+from autoprec.session.progress import Progress
 
 # Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
 _ROUNDS = 12
-SCALE_STEP = 16
 # Trials for one search, and for all searches of a run.
 _SEARCH_TRIALS = 11
 _ALL_TRIALS = 20
 # Multiples of the tolerance: an error above the first is no erratic batch, and one below the second is safe.
 _OUTLIER = 1.25
 _COMFORTABLE = 0.25
-
-
-@dataclasses.dataclass
-class Progress:
-    """How far a run has come. A checkpoint holds it, so that a resumed run decides alike."""
-
-    steps: int = 0
-    skipped_steps: int = 0
-    consecutive_skips: int = 0
-    plan_changes: int = 0
-    warmup_left: int = 0
-    # Whether any batch has been profiled, and whether the loss scale comes from a measurement.
-    profiled: bool = False
-    calibrated: bool = False
-    trials_used: int = 0
-    errors: list[float] = dataclasses.field(default_factory=list)
-    last_fault: int = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +43,7 @@ class Tuner:
     """Holds the plan, and is the only one to change it."""
 
     def __init__(
-        self, plan: Plan, config: AutoPrecConfig, planner: Planner, scaler: LossScaler, journal: Journal
+        self, plan: Plan, config: AutoPrecConfig, planner: Planner, scaler: LossScale, journal: Journal
     ) -> None:
         self.plan = plan
         self.progress = Progress()
@@ -84,9 +67,13 @@ class Tuner:
             self.set_scale(fitting_scale(self.plan, reference.profile, scale, self._planner.headroom))
 
     def set_scale(self, scale: float) -> None:
-        """Set the scale that warm-up has measured."""
-        self.progress.calibrated = True
+        """Set a scale that has been measured. The plan keeps warm-up's."""
         self._scaler.set_scale(scale)
+        if not self.progress.warmup_left:
+            return
+        if not self.progress.calibrated:
+            self._scaler.calibrate(scale)
+        self.progress.calibrated = True
         self.plan = dataclasses.replace(self.plan, loss_scale=scale if self._scaler.scaling else None)
 
     def fit(self, prober: Prober, batch: Batch, reference: Reference, scale: float, calibrate: bool) -> Fit:
@@ -228,6 +215,12 @@ class Tuner:
             # Further searches would meet the same limit.
             progress.trials_used = _ALL_TRIALS
         return error
+
+    def close_measured_step(self) -> None:
+        if self.progress.warmup_left:
+            self.progress.warmup_left -= 1
+            if not self.progress.warmup_left:
+                self.show_plan()
 
     def show_plan(self) -> None:
         error, tolerance = self.plan.gradient_error, self._config.tolerance

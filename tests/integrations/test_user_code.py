@@ -119,7 +119,7 @@ def test_a_loop_that_bypasses_the_models_call_is_told(said):
     steps = loop(accelerator, model, optimizer, CALM, lambda model, batch: model.forward(**batch).loss)
     assert_like_fp32(errors(steps, exact_steps(cases.causal(), CALM)))
     assert said().count("nothing is profiled") == 1
-    assert accelerator.autoprec.progress.warmup_left == 0
+    assert accelerator.autoprec.state_dict()["progress"]["warmup_left"] == 0
 
 
 def test_an_overflow_at_a_later_token_is_generated_again():
@@ -133,7 +133,7 @@ def test_an_overflow_at_a_later_token_is_generated_again():
     accelerator, model, optimizer = prepared(cases.rare_overflow())
     loop(accelerator, model, optimizer, CALM)
     assert torch.equal(generate(model), generate(cases.rare_overflow()))
-    assert accelerator.autoprec.progress.plan_changes == 1
+    assert accelerator.autoprec.state_dict()["progress"]["plan_changes"] == 1
 
 
 def test_unfreezing_what_no_optimizer_holds_is_caught(tmp_path):

@@ -38,7 +38,7 @@ def test_a_rare_token_is_widened_and_replayed(device, said):
     assert stock_error(model, RARE) == math.inf
     errors, engine = autoprec_errors(model, [*CALM, RARE, RARE, CALM[0]])
     assert_like_fp32(errors)
-    assert engine.progress.plan_changes == 1
+    assert engine.state_dict()["progress"]["plan_changes"] == 1
     assert "step 5: widened" in said()
 
 
@@ -57,7 +57,7 @@ def test_an_overflow_that_t5_hides_by_clamping_is_replayed(device):
     errors, engine = autoprec_errors(model, [*CALM, RARE])
     assert_like_fp32(errors, 0.01)
     assert 0.01 < stock < math.inf
-    assert engine.progress.plan_changes == 1
+    assert engine.state_dict()["progress"]["plan_changes"] == 1
 
 
 def test_a_replay_draws_the_same_dropout_masks():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 from autoprec.errors import AutoPrecError
 from autoprec.files import read_json, write_atomically
 from autoprec.planning.plan import PLAN_FILE, Plan
-from autoprec.runtime.scaler import is_usable
-from autoprec.session.tuner import Progress
+from autoprec.planning.policy import Policy
+from autoprec.session.loss_scale import is_usable
+from autoprec.session.progress import Progress
 
 STATE_FILE = "autoprec_state.json"
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 def pack(plan: Plan, scaler: dict[str, Any], progress: Progress) -> dict[str, Any]:
@@ -26,16 +28,28 @@ def pack(plan: Plan, scaler: dict[str, Any], progress: Progress) -> dict[str, An
     }
 
 
-def unpack(state: Any) -> tuple[Plan, dict[str, Any], Progress]:
+def unpack(state: Any, dtype: Policy) -> tuple[Plan, dict[str, Any], Progress]:
+    """The parts of a state, for a run whose fast format is `dtype`."""
+    try:
+        plan, scaler, progress = _parts(state)
+    except AutoPrecError as error:
+        raise AutoPrecError(f"the saved state cannot be used: {error}") from None
+    if plan.dtype is not dtype:
+        raise AutoPrecError(f"the saved state is from a run in {plan.dtype}, and this one is in {dtype}.")
+    return plan, scaler, progress
+
+
+def _parts(state: Any) -> tuple[Plan, dict[str, Any], Progress]:
     version = state.get("version") if isinstance(state, dict) else None
-    if version != STATE_VERSION:
-        raise AutoPrecError(f"its format version is {version!r}, and this autoprec reads version {STATE_VERSION}.")
+    if version not in range(1, STATE_VERSION + 1):
+        raise AutoPrecError(f"its format version is {version!r}, and this autoprec reads up to {STATE_VERSION}.")
     saved, blank = state.get("progress"), dataclasses.asdict(Progress())
-    if not isinstance(saved, dict) or any(type(saved.get(key)) is not type(v) for key, v in blank.items()):
-        raise AutoPrecError("its `progress` is incomplete.")
+    if not isinstance(saved, dict) or any(type(saved.get(key, v)) is not type(v) for key, v in blank.items()):
+        raise AutoPrecError("its `progress` is damaged.")
     if not is_usable(state.get("scaler")):
         raise AutoPrecError("its `scaler` holds no usable loss scale.")
-    return Plan.from_dict(state.get("plan")), state["scaler"], Progress(**{key: saved[key] for key in blank})
+    progress = Progress(**{key: copy.copy(saved[key]) for key in blank.keys() & saved.keys()})
+    return Plan.from_dict(state.get("plan")), state["scaler"], progress
 
 
 def write(folder: Path, state: dict[str, Any]) -> None:
@@ -44,10 +58,9 @@ def write(folder: Path, state: dict[str, Any]) -> None:
     write_atomically(folder / STATE_FILE, json.dumps({k: v for k, v in state.items() if k != "plan"}, indent=1))
 
 
-def read(folder: Path) -> dict[str, Any] | None:
-    """None for a checkpoint that autoprec did not write."""
+def read(folder: Path) -> dict[str, Any]:
     if not ((folder / STATE_FILE).exists() or (folder / PLAN_FILE).exists()):
-        return None
+        raise AutoPrecError("it was written without autoprec.")
     state = read_json(folder / STATE_FILE, "state file")
     if not isinstance(state, dict):
         raise AutoPrecError(f"{folder / STATE_FILE} is not an autoprec state file.")

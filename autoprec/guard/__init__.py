@@ -1,0 +1,1 @@
+"""A module path that models pickled by the first release refer to."""

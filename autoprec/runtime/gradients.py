@@ -1,0 +1,221 @@
+"""`Gradients`: the only code that sets aside, scales, checks, averages or clears a `.grad`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autoprec.runtime.ranks import Ranks
+from autoprec.runtime.tensors import local
+
+Taken = list[tuple[torch.Tensor, torch.Tensor]]
+"""Weights, each with a true (unscaled) gradient that is held apart from it."""
+
+# `size` reads this many gradients, and this many values of each.
+_SAMPLED, _SAMPLE_LENGTH = 8, 2**20
+
+
+class Gradients:
+    """The gradients of a run's weights, and the factor that they carry.
+
+    The lists are kept between steps, since making them anew costs milliseconds of host time.
+    """
+
+    def __init__(self, weights: Iterable[torch.Tensor] = ()) -> None:
+        self.optimizers: list[torch.optim.Optimizer] = []
+        # The optimizers' parameters.
+        self.held: list[torch.Tensor] = []
+        # Those and the models'. One that no optimizer holds still counts when gradients are clipped.
+        self.weights: list[torch.Tensor] = []
+        self._group_sizes: list[int] = []
+        # Other leaves of the loss, such as an input, while their gradients carry the factor too.
+        self._guests: list[torch.Tensor] = []
+        # What the innermost `set_aside` will put back.
+        self._saved: Taken = []
+        # The factor that the gradients carry now, and the one that the last backward pass gave them.
+        self._factor = self._last_factor = 1.0
+        # On the device: whether a gradient is not finite. None until they are unscaled.
+        self._flags: list[torch.Tensor] | None = None
+        self.watch(weights)
+
+    def watch(self, weights: Iterable[torch.Tensor]) -> None:
+        """Take `weights` as the models' parameters, and read the optimizers' again."""
+        self._of_models = list(weights)
+        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        self._group_sizes = [len(group) for group in groups]
+        self.held = _unique(weight for group in groups for weight in group)
+        self.weights = _unique((*self._of_models, *self.held))
+        self._ids = set(map(id, self.weights))
+
+    def refresh(self) -> None:
+        """Notice parameters that were added to an optimizer."""
+        if self._group_sizes != [len(group["params"]) for one in self.optimizers for group in one.param_groups]:
+            self.watch(self._of_models)
+
+    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        known = self._ids
+        self.optimizers.append(optimizer)
+        self.watch(self._of_models)
+        if self._flags is not None:
+            self._flags += _unscale(_stored(w for w in self.held if id(w) not in known), self._last_factor)
+
+    @property
+    def exist(self) -> bool:
+        """Whether an optimizer has anything to apply."""
+        return any(weight.grad is not None for weight in self.held)
+
+    def versions(self) -> list[tuple[int, int]]:
+        """A value that changes whenever one of the optimizers' gradients does."""
+        return [(id(found), found._version) for weight in self.held if (found := weight.grad) is not None]
+
+    def rescale(self, factor: float) -> None:
+        """Bring the gradients to `factor` times their true values, so that those of a scaled loss add to them."""
+        if factor != self._factor and (gradients := _stored(self._all())):
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor / self._factor)
+        self._last_factor = self._factor if factor == 1 else factor
+        self._factor, self._flags = factor, None
+
+    def unscale(self, again: bool = False) -> list[torch.Tensor]:
+        """Make the gradients true, and return flags that are nonzero if one is not finite. Nothing syncs.
+
+        Until the next backward pass, a further call changes nothing, and checks anew only with `again`.
+        """
+        if self._flags is None or again:
+            self._flags = _unscale(_stored(self._all()), self._factor)
+            self._factor = 1.0
+        return self._flags
+
+    def size(self, device: torch.device) -> torch.Tensor:
+        """The norm of a sample of the gradients: enough to tell that they have shrunk by orders of magnitude."""
+        found = _stored(self.held)
+        sample = [one.flatten()[:_SAMPLE_LENGTH] for one in found[:: max(1, len(found) // _SAMPLED)]]
+        return torch.nn.utils.get_total_norm(sample).to(device)
+
+    def peak(self, device: torch.device) -> torch.Tensor:
+        """The largest magnitude in the gradients as they are stored; NaN if they hold one."""
+        ends = [end.abs().to(device) for one in _stored(self._all()) if one.numel() for end in torch.aminmax(one)]
+        return torch.stack(ends).max() if ends else torch.zeros((), device=device)
+
+    def clip(self, max_norm: float) -> None:
+        torch.nn.utils.clip_grad_norm_(self.held, max_norm)
+
+    def clear(self) -> None:
+        for weight in self._all():
+            weight.grad = None
+        self._factor, self._flags = 1.0, None
+
+    def take(self) -> Taken:
+        """Remove the gradients from their weights, out of an overflow's reach."""
+        self.rescale(1.0)
+        return _take(self.weights)
+
+    def give_back(self, taken: Taken, copy: bool = False) -> None:
+        """Add `taken` to the gradients that are there, which become true ones."""
+        if taken:
+            self.rescale(1.0)
+        for weight, gradient in taken:
+            gradient = gradient.clone() if copy else gradient
+            weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+
+    def admit_guests(self, loss: torch.Tensor) -> Taken:
+        """Treat the other leaves of `loss` as weights until `dismiss_guests`, and take their earlier gradients."""
+        known = set(map(id, self._guests))
+        guests = [leaf for leaf in self._other_leaves(loss) if id(leaf) not in known]
+        self._guests += guests
+        return _take(guests)
+
+    def dismiss_guests(self) -> None:
+        self._guests = []
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Start from no gradients, and leave everything as it was, in guests that are admitted meanwhile too."""
+        before = self._factor, self._last_factor, self._flags, self._guests, self._saved
+        self._saved = _take(self._all())
+        self._factor, self._flags, self._guests = 1.0, None, list(self._guests)
+        try:
+            yield
+        finally:
+            self.clear()
+            for weight, gradient in self._saved:
+                weight.grad = gradient
+            self._factor, self._last_factor, self._flags, self._guests, self._saved = before
+
+    def trial_backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """A backward pass inside `set_aside`, which then leaves nothing in any leaf of `loss`."""
+        self._saved += self.admit_guests(loss)
+        loss.backward(**kwargs)
+
+    def take_trial(self, factor: float) -> Taken:
+        """The true gradients of a `trial_backward` whose loss was multiplied by `factor`."""
+        # DDP may hand out views of its buckets, which the next pass overwrites.
+        found = [(weight, one.clone() if one._base is not None else one) for weight, one in _take(self._all())]
+        return [(weight, one.div_(factor)) for weight, one in found]
+
+    def average(self, weights: Sequence[torch.Tensor], ranks: Ranks) -> None:
+        """Average over the ranks by hand, for gradients that DDP has not seen."""
+        found = ranks.gather({index for index, weight in enumerate(weights) if weight.grad is not None})
+        for weight in (weights[index] for index in sorted(set().union(*found))):
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            ranks.average(weight.grad)
+
+    def _all(self) -> list[torch.Tensor]:
+        return self.weights + self._guests
+
+    def _other_leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+        seen, leaves = {None, *nodes}, []
+        for node in nodes:
+            inputs = node.next_functions
+            for earlier, _ in inputs:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    nodes.append(earlier)
+            if not inputs and id(leaf := getattr(node, "variable", None)) not in self._ids and leaf is not None:
+                leaves.append(leaf)
+        return leaves
+
+
+def _unique(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return list({id(weight): weight for weight in weights}.values())
+
+
+def _take(weights: Iterable[torch.Tensor]) -> Taken:
+    taken = [(weight, found) for weight in weights if (found := weight.grad) is not None]
+    for weight, _ in taken:
+        weight.grad = None
+    return taken
+
+
+@torch.no_grad()
+def _stored(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The gradients' values on this rank, as real, dense tensors."""
+    found = [gradient for weight in weights if (gradient := weight.grad) is not None]
+    found = [one if type(one) is torch.Tensor and not one.is_sparse else local(one) for one in found]
+    return [torch.view_as_real(one) if one.is_complex() else one for one in found]
+
+
+@torch.no_grad()
+def _unscale(gradients: Sequence[torch.Tensor], factor: float) -> list[torch.Tensor]:
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+    for gradient in gradients:
+        groups[gradient.device, gradient.dtype].append(gradient)
+    flags = []
+    for (device, dtype), group in groups.items():
+        # CUDA's fused check has no kernel for bf16.
+        if factor != 1 and dtype is not torch.bfloat16:
+            flags.append(torch.zeros((), dtype=torch.float32, device=device))
+            inverse = torch.full((), 1 / factor, dtype=torch.float32, device=device)
+            torch._amp_foreach_non_finite_check_and_unscale_(group, flags[-1], inverse)
+            continue
+        if factor != 1:
+            torch._foreach_mul_(group, 1 / factor)
+        # The norm also catches a gradient whose square would ruin Adam's state.
+        flags.append(~torch.nn.utils.get_total_norm(group).isfinite())
+    return flags

@@ -1,0 +1,66 @@
+"""The record of a run: how each step ended, and the counters that follow from that."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How one optimizer step ended. Every log and counter is made from this."""
+
+    applied: bool
+    # The mean over ranks, in which a dropped batch counts as an average one. NaN if the step was skipped.
+    loss: float
+    # Why the step was skipped, or had to run in fp32.
+    cause: str | None = None
+    # Whether a pass was repeated or dropped, so that the losses which the front end saw are not the step's.
+    replayed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """Sums over a session's outcomes. The difference of two covers the steps between them."""
+
+    steps: int = 0
+    applied: int = 0
+    # Steps that were applied with no replay.
+    plain: int = 0
+    loss: float = 0.0
+
+    def with_step(self, outcome: Outcome) -> Tally:
+        if not outcome.applied:
+            return dataclasses.replace(self, steps=self.steps + 1)
+        return Tally(self.steps + 1, self.applied + 1, self.plain + (not outcome.replayed), self.loss + outcome.loss)
+
+    def since(self, earlier: Tally) -> Tally:
+        return Tally(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far a run has come. A checkpoint holds it, so that a resumed run decides alike.
+
+    A field that an older checkpoint lacks takes its default.
+    """
+
+    steps: int = 0
+    skipped_steps: int = 0
+    consecutive_skips: int = 0
+    plan_changes: int = 0
+    warmup_left: int = 0
+    # Whether any batch has been profiled, and whether the loss scale comes from a measurement.
+    profiled: bool = False
+    calibrated: bool = False
+    trials_used: int = 0
+    # The gradient errors that were measured under the present plan.
+    errors: list[float] = dataclasses.field(default_factory=list)
+    # The last step whose backward pass overflowed.
+    last_fault: int = -1
+    # Whether the last step was lost to an overflow in a backward pass that could not be replayed.
+    overflowed: bool = False
+
+    def count(self, outcome: Outcome) -> None:
+        self.steps += 1
+        self.skipped_steps += not outcome.applied
+        self.consecutive_skips = self.consecutive_skips + 1 if outcome.cause else 0

@@ -1,0 +1,145 @@
+"""What to do about a tape whose gradients cannot be used. The remedies are tried from the cheapest on."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from autoprec.planning.plan import number
+from autoprec.planning.scale import SCALE_STEP, search_scale
+from autoprec.runtime.fp32 import InFp32
+from autoprec.session import causes
+from autoprec.session.tape import Pass, Tape
+from autoprec.session.tools import Reading
+
+# Tries at a lower scale after the diagnosis has found nothing more.
+_BLIND_TRIES = 3
+# Two overflows within this many steps are a trend, and one alone is a spike.
+TREND = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Recovery:
+    """Where a tape stands after the remedies."""
+
+    reading: Reading
+    # Why batches were dropped: each fails in fp32 too.
+    bad_batches: tuple[str, ...] = ()
+    # What keeps every plan from holding the batches. If they pass all the same, they ran in fp32.
+    obstacle: str | None = None
+
+
+def recover(tape: Tape, reading: Reading) -> Recovery:
+    """Leave finite, true gradients of the tape's live passes, dropping those that have none. `reading` is
+    that of the passes as they ran."""
+    scale = tape.tools.scale
+    if not reading.failed and reading.size is not None:
+        reading = _at_a_higher_scale(tape, reading, reading.size)
+    if not reading.failed:
+        return _without_unlabelled(tape, reading)
+    before = scale.state_dict()
+    result = _at_half_the_scale(tape, reading) or _after_diagnosis(tape, reading)
+    if result.reading.failed:
+        scale.load_state_dict(before)
+        return _in_fp32(tape, result)
+    if not tape.tools.ranks.together:
+        scale.load_state_dict(before)
+    elif scale.get_scale() < before["scale"]:
+        if result.reading.size is not None:
+            scale.rise_for(result.reading.size)
+        _settle_scale(tape, before)
+    return Recovery(result.reading, result.bad_batches)
+
+
+def _at_a_higher_scale(tape: Tape, reading: Reading, size: float) -> Reading:
+    """Outliers have pushed the scale down, and these gradients may have underflowed."""
+    old = tape.tools.scale.get_scale()
+    if not tape.tools.scale.rise_for(size):
+        return reading
+    _note_scale(tape, old, "the gradients have shrunk again, so the backward pass was replayed")
+    return tape.replay()
+
+
+def _without_unlabelled(tape: Tape, reading: Reading) -> Recovery:
+    """Some losses divide by at least 1, and so give 0 where there is no label."""
+    if reading.losses and not any(reading.losses):
+        found = tape.tools.ranks.gather([causes.without_labels(entry.batch.inputs) for entry in tape.live])
+        if all(cause for rank in found for cause in rank):
+            return _without_any(tape, (str(found[0][0]),))
+    return Recovery(reading)
+
+
+def _at_half_the_scale(tape: Tape, reading: Reading) -> Recovery | None:
+    """Most often the scale has just grown a step too far. That needs no profile."""
+    scale = tape.tools.scale
+    if scale.scaling and reading.losses_are_finite:
+        before = scale.state_dict()
+        scale.back_off()
+        if not (reading := tape.replay()).failed:
+            return Recovery(reading)
+        scale.load_state_dict(before)
+    return None
+
+
+def _after_diagnosis(tape: Tape, reading: Reading) -> Recovery:
+    """Hold the suspect batches against fp32: drop those that fail there, and fit plan and scale to the others."""
+    tools, obstacle = tape.tools, None
+    bad: list[str] = []
+    diagnosed: list[Pass] = []
+    while reading.failed and (
+        fresh := [x for x in zip(tape.live, reading.losses, strict=True) if x[0] not in diagnosed]
+    ):
+        for entry in [one for one, loss in fresh if not math.isfinite(loss)] or [one for one, _ in fresh]:
+            diagnosed.append(entry)
+            tape.rewind()
+            entry.rewind()
+            reference = tools.prober.reference(entry.batch)
+            if reference.finite:
+                fit = tools.tuner.repair(tools.prober, entry.batch, reference)
+                tools.scale.set_scale(fit.scale)
+                obstacle = fit.obstacle or obstacle
+            else:
+                entry.dropped = True
+                bad.append(causes.explain(tools.prober, entry.batch, reference))
+        reading = tape.replay()
+
+    def peak_at(scale: float) -> float:
+        nonlocal reading
+        tools.scale.set_scale(scale)
+        reading = tape.replay()
+        return math.nan if not reading.losses_are_finite else math.inf if reading.overflowed else 1.0
+
+    if reading.overflowed and reading.losses_are_finite and tools.scale.scaling and not obstacle:
+        search_scale(peak_at, tools.scale.get_scale() / SCALE_STEP, _BLIND_TRIES)
+    return Recovery(reading, tuple(bad), obstacle)
+
+
+def _in_fp32(tape: Tape, so_far: Recovery) -> Recovery:
+    with tape.tools.prober.in_fp32(), InFp32():
+        reading = tape.replay()
+    if not reading.failed:
+        return Recovery(reading, so_far.bad_batches, so_far.obstacle or "no plan or scale kept it finite.")
+    cause = "it fails only with this step's dropout masks or together with the step's other batches."
+    return _without_any(tape, (*so_far.bad_batches, cause))
+
+
+def _without_any(tape: Tape, bad_batches: tuple[str, ...]) -> Recovery:
+    for entry in tape.passes:
+        entry.dropped = True
+    return Recovery(tape.replay(), bad_batches)
+
+
+def _settle_scale(tape: Tape, before: dict[str, float]) -> None:
+    """A scale that fits one spike would make the ordinary batches after it underflow, so only a trend keeps it."""
+    scale, progress = tape.tools.scale, tape.tools.tuner.progress
+    halved = before["scale"] * scale.backoff_factor
+    if scale.get_scale() < halved:
+        if progress.last_fault < 0 or progress.steps - progress.last_fault > TREND:
+            scale.set_scale(halved)
+        progress.last_fault = progress.steps
+    _note_scale(tape, before["scale"], "the backward pass overflowed and was replayed")
+
+
+def _note_scale(tape: Tape, old: float, why: str) -> None:
+    journal, new = tape.tools.journal, tape.tools.scale.get_scale()
+    journal.note("scale", f"step {journal.step}: {why}. Loss scale {number(old)} -> {number(new)}.", loss_scale=new)

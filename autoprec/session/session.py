@@ -1,0 +1,387 @@
+"""`Session`: one run, and the protocol through which every front end drives it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import nn
+
+from autoprec.config import AutoPrecConfig
+from autoprec.errors import AutoPrecError
+from autoprec.hardware import Hardware
+from autoprec.planning.plan import Plan
+from autoprec.planning.planner import Planner
+from autoprec.planning.policy import Policy
+from autoprec.profiling.probe import Batch, Prober
+from autoprec.profiling.trace import is_overflow_error
+from autoprec.runtime import master
+from autoprec.runtime.gradients import Gradients
+from autoprec.runtime.models import Models, Role
+from autoprec.runtime.patching import held
+from autoprec.runtime.ranks import Ranks
+from autoprec.runtime.regions import RunPrecision
+from autoprec.runtime.snapshot import Restore, Snapshots
+from autoprec.runtime.tensors import HALVES
+from autoprec.session import causes, state
+from autoprec.session.audit import Audit
+from autoprec.session.call import Call, attempt
+from autoprec.session.journal import Journal
+from autoprec.session.loss_scale import LossScale
+from autoprec.session.placement import Placement
+from autoprec.session.progress import Outcome, Progress, Tally
+from autoprec.session.scaler import SessionScaler
+from autoprec.session.stand_in import StandInLoss
+from autoprec.session.step import Step
+from autoprec.session.tools import Tools
+from autoprec.session.tuner import Tuner
+
+
+class Session:
+    """A front end calls these methods and is never called back. docs/architecture.md walks through a step.
+
+    Setting up: `add`, `add_optimizer`, `start`. A step: for each batch `forward` (or `begin_call` and `end_call`
+    around the model) and `backward`; then `check`, `update` for each optimizer, and `close_step`.
+
+    With `fp32_outputs` the models return fp32, as under accelerate. `snapshot` saves state of the front end's
+    that computing a loss changes.
+    """
+
+    def __init__(
+        self,
+        config: AutoPrecConfig,
+        device: torch.device,
+        folder: str | os.PathLike[str] | None = None,
+        fp32_outputs: bool = False,
+        snapshot: Callable[[], Restore] | None = None,
+    ) -> None:
+        ranks, hardware = Ranks(device), Hardware.detect(device)
+        self.config = config
+        self.journal = Journal(ranks.is_first, None if folder is None else Path(folder))
+        self._placement = Placement(config, hardware, self.journal)
+        plan = self._placement.first_plan
+        self.models = Models(None, RunPrecision(device.type, plan.dtype, fp32_outputs))
+        self.gradients, self.scale = Gradients(), LossScale()
+        self.scaler = SessionScaler(self)
+        planner = Planner(config.headroom, hardware.allows_bf16(config.allow_bf16))
+        self._tuner = Tuner(plan, config, planner, self.scale, self.journal)
+        if config.plan is None and plan.dtype is not Policy.FP32:
+            self.progress.warmup_left = config.warmup_steps
+        self.progress.profiled = not self.progress.warmup_left
+        if plan.loss_scale:
+            self.scale.calibrate(plan.loss_scale)
+        prober = Prober(self.models, Snapshots((), snapshot), ranks, self.gradients)
+        self._tools = Tools(config, self.journal, prober, self._tuner, self.scale)
+        self._audit = Audit(prober, self.journal)
+        self._step = Step(self._tools)
+        # The step that has just closed, while further optimizers may still follow its verdict.
+        self._closed: Step | None = None
+        self.outcome: Outcome | None = None
+        self.tally = Tally()
+        # Whatever is entered here lasts until `remove`.
+        self.until_removed = contextlib.ExitStack()
+        self.in_force = False
+        # How many weights were trainable when the run was last checked over; None if that is due.
+        self._checked_weights: int | None = None
+        self._called: set[nn.Module] = set()
+
+    @property
+    def plan(self) -> Plan:
+        return self._tuner.plan
+
+    @property
+    def progress(self) -> Progress:
+        return self._tuner.progress
+
+    # Setting up.
+
+    def add(self, model: nn.Module, role: Role | None = None) -> None:
+        """Take in a model, or a wrapper around one. Without a `role`, it is trained if an optimizer holds it."""
+        self.models.add(model, role)
+        self._checked_weights = None
+
+    def add_optimizer(self, optimizer: Any) -> bool:
+        """True if it is a new one."""
+        # accelerate's wrapper hands the scaler the optimizer inside it.
+        while hasattr(optimizer, "gradient_state"):
+            optimizer = optimizer.optimizer
+        if is_new := optimizer not in self.gradients.optimizers:
+            self.gradients.add_optimizer(optimizer)
+        return is_new
+
+    def start(self, training: bool) -> None:
+        """Put the plan in force on the models as they are now. For training, upcast the master weights.
+
+        Call it again whenever the models may have changed.
+        """
+        self._read_models()
+        if training:
+            master.upcast(self.gradients.weights, self.gradients.optimizers)
+        for model in self.models.all:
+            master.upcast_statistics(model)
+        self._tools.prober.snapshots.watch(self.models.all)
+        self.place_plan(training=training)
+        self.models.apply(self.plan.policies)
+        if not self.in_force:
+            # torch.compile assumes that backward runs under autocast, which would overflow an fp32 region.
+            self.until_removed.enter_context(held(torch._functorch.config, "backward_pass_autocast", "off"))
+        self.in_force, self._checked_weights = True, None
+
+    def place_plan(self, plan: Plan | None = None, training: bool = False) -> None:
+        """Fit the plan to the models' names, which shows mistakes in the settings. It does not touch the models."""
+        plan = self._tuner.plan = self._placement.place(plan or self.plan, self.models, training)
+        self.scale.scaling = Policy.FP16 in (plan.dtype, *plan.policies.values())
+
+    def audit(self) -> None:
+        """The checks that need no batch. The first batch runs them anyway, but they may add to an optimizer, so
+        call this before loading its state."""
+        self._read_models()
+        self._audit.check_weights()
+
+    def remove(self) -> None:
+        """Take everything off the models and out of the process. `start` puts the plan in force again."""
+        self.in_force = False
+        self.until_removed.close()
+        self._audit.remove_repairs()
+        self.models.remove()
+
+    # A step.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds `forward` to `check`. An exception in here undoes the batches that are not checked yet."""
+        try:
+            with self.models.rehearsal():
+                yield
+        except BaseException:
+            self._step.abandon()
+            raise
+
+    def forward(self, batch: Batch, every_leaf: bool = False) -> torch.Tensor:
+        """The batch's loss, from a pass that can be replayed. With `every_leaf`, inputs get true gradients too."""
+        self._begin(batch, None, lambda: True)
+
+        def mend(problem: torch.Tensor | Exception) -> bool:
+            if isinstance(problem, torch.Tensor):
+                return self._audit.check_reach(batch)
+            if overflowed := is_overflow_error(problem):
+                prober = self._tools.for_batch().prober
+                self._tuner.repair(prober, batch, prober.reference(batch))
+            return overflowed
+
+        return self._step.forward(batch, mend, every_leaf)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> bool:
+        """Add the gradients of any loss. True if they can be replayed. They carry the loss scale until `check`."""
+        self._closed = None
+        if not loss.requires_grad:
+            self._audit.check_reach()
+        if not self._step.begun and self.progress.warmup_left:
+            # Warm-up passes all the same, or the scale would be searched for on every step.
+            self._step.measured[None] = True
+            self.journal.once("audit", causes.NO_MODEL_CALL, logging.WARNING)
+        return self._step.backward(loss, **kwargs)
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """In place of `backward`, for a caller that runs the backward pass itself."""
+        self._closed = None
+        return self._step.scale(loss)
+
+    def check(self) -> torch.Tensor | None:
+        """Make the gradients true, recover if they are not finite, and decide the step: the one host sync.
+
+        Returns the loss of the batches that came through `forward` since the last check.
+        """
+        step, batch = self._step, self._step.recorded_batch
+        # Of several optimizers in an open loop, each may have its own steps.
+        telling = batch is not None or (len(self.gradients.optimizers) == 1 and step.is_sound and step.has_passes)
+        if telling and self._audit.check_reach(batch):
+            step.replay()
+        return step.check()
+
+    def update(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Step `optimizer`, unless the step is skipped. All optimizers follow one verdict."""
+        if any(map(callable, (*args, *kwargs.values()))):
+            raise AutoPrecError(
+                "an optimizer that steps through a closure, as LBFGS does, uses gradients before they can be "
+                "checked. Choose another optimizer."
+            )
+        is_new = self.add_optimizer(optimizer)
+        step = self._closed if self._closed and optimizer not in self._closed.updated else self._step
+        if not step.is_checked:
+            self.check()
+        elif is_new:
+            step.check()
+        step.updated.append(optimizer)
+        # A fused optimizer could skip by itself, but nobody would learn of it and the scheduler would move.
+        return optimizer.step(*args, **kwargs) if step.applies() else self.gradients.clear()
+
+    def close_step(self) -> Outcome | None:
+        """End the step that `update` has decided. For the further optimizers of that step, this does nothing."""
+        step, progress, journal = self._step, self.progress, self.journal
+        if not step.updated:
+            return self.outcome
+        self.outcome = outcome = step.outcome()
+        self._closed, self._step, self.tally = step, Step(self._tools), self.tally.with_step(outcome)
+        if any(step.measured.values()):
+            self._tuner.close_measured_step()
+        journal.record_step(outcome, self.scale.get_scale())
+        progress.count(outcome)
+        if outcome.applied:
+            self.scale.count_good_step()
+        if progress.consecutive_skips >= self.config.max_consecutive_skips:
+            count, progress.consecutive_skips = progress.consecutive_skips, 0
+            raise journal.stop(
+                f"{count} steps in a row have failed (max_consecutive_skips), so the run stops here with its "
+                f"weights intact. The last time, {outcome.cause}"
+            )
+        self.count_from(progress.steps)
+        return outcome
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether the batches since the last check came through `forward`, with no other terms in their loss."""
+        return self._step.recorded_batch is not None
+
+    @property
+    def step_has_passes(self) -> bool:
+        return self._step.has_passes
+
+    def finish(self, start: Tally) -> None:
+        """At the end of a run that began when the tally was `start`."""
+        run = self.tally.since(start)
+        if self.outcome and run.steps and not run.applied:
+            raise self.journal.stop(f"no step changed the weights. The last time, {self.outcome.cause}")
+        if self.progress.warmup_left and self.progress.calibrated:
+            self._tuner.show_plan()
+        self.journal.save_plan(self.plan)
+
+    # Calls whose outputs go to the user.
+
+    def begin_call(self, batch: Batch, model: nn.Module | None = None, together: bool = False) -> Call:
+        """Before a pass that the front end runs itself. `batch` repeats it, or is a cheaper one through the same
+        modules. A call of a `model` that trains is part of the step. Any other is made `together` by all ranks,
+        or by this one alone."""
+        if not self.in_force:
+            self.start(training=False)
+        first = model is not None and model not in self._called
+        self._called.update([model] if model is not None else [])
+        if model is not None and torch.is_grad_enabled() and self._trains(model):
+            if first:
+                # A careful backward pass goes twice through one graph, which torch.compile refuses for these.
+                self.until_removed.enter_context(held(torch._functorch.config, "donated_buffer", False))
+            loss = StandInLoss(batch.inputs.get("attention_mask"))
+            self._begin(Batch(lambda: loss(batch.run())), model, lambda: loss.is_models_own)
+            return Call(self._tools.for_batch(), batch, training=True)
+        call = Call(self._tools if together else self._tools.alone(), batch, training=False)
+        if not self.progress.profiled or (first and self.progress.warmup_left):
+            if broken := causes.broken_weights(self.models):
+                raise self.journal.stop(broken)
+            call.profile()
+        return call
+
+    def end_call(self, call: Call, outputs: Any, again: Callable[[], Any]) -> Any:
+        """The pass's `outputs`, or those of `again` under a wider plan. They may be the pass's exception."""
+        outputs, cause = call.finish(outputs, again)
+        if cause and call.training:
+            self._step.call_failed(cause, call.tools)
+        elif cause and self.config.on_bad_batch == "raise":
+            raise self.journal.stop(causes.verdict("an evaluation batch", cause))
+        elif cause:
+            self.journal.once("bad_batch", causes.verdict("an evaluation batch", cause), logging.WARNING)
+        return outputs
+
+    def infer(self, run: Callable[[], Any], probe: Batch | None = None, together: bool = True) -> Any:
+        """The outputs of `run`, from a replay under a wider plan if they overflowed."""
+        with self.models.rehearsal():
+            return self.end_call(self.begin_call(probe or Batch(run), together=together), attempt(run), run)
+
+    # State.
+
+    def state_dict(self) -> dict[str, Any]:
+        return state.pack(self.plan, self.scale.state_dict(), self.progress)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        plan, scale, progress = state.unpack(saved, self.plan.dtype)
+        self.place_plan(plan)
+        self.models.apply(self.plan.policies)
+        self._tuner.progress = progress
+        self.scale.load_state_dict(scale)
+        self.count_from(progress.steps)
+
+    def count_from(self, steps: int) -> None:
+        self.progress.steps, self.journal.step = steps, steps + 1
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        if self.journal.active:
+            state.write(Path(folder), self.state_dict())
+
+    def resume(self, folder: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint. Without a usable state of autoprec's in it, warm up as a new run does."""
+        try:
+            self.load_state_dict(state.read(Path(folder)))
+        except AutoPrecError as error:
+            if self.plan.dtype is not Policy.FP32:
+                self.progress.warmup_left, self.progress.calibrated = max(self.config.warmup_steps, 1), False
+            self.journal.warn(
+                "resume",
+                f"no plan or loss scale is taken from {folder}: {error} Its weights and optimizer state are "
+                "loaded as usual; the plan is profiled and the loss scale calibrated anew.",
+            )
+        else:
+            self.journal.note("resume", f"resuming after step {self.progress.steps} with the saved plan.")
+
+    def _begin(self, batch: Batch, key: object, true_loss: Callable[[], bool]) -> None:
+        """Before a training pass. Warm-up measures each step's first batch, for each model `key`."""
+        step = self._step
+        if not step.begun or self._checked_weights is None:
+            self._check_over()
+        step.begun = True
+        # Under DDP, only the first batch of a step is sure to be on every rank.
+        fresh = key not in step.measured or not (step.measured[key] or self.models.ddp)
+        if fresh and self.progress.warmup_left:
+            prober = self._tools.prober
+            reference = prober.reference(batch)
+            # With several models, one batch need not reach all that trains.
+            telling = reference.finite and len(self.models.having(Role.TRAINED)) == 1
+            if telling and self._audit.check_reach(batch, reference.without_gradient, conclusive=true_loss()):
+                reference = prober.reference(batch)
+            step.measured[key] = reference.finite
+            if reference.finite:
+                self._tuner.warm_up(prober, batch, reference, true_loss())
+
+    def _check_over(self) -> None:
+        """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""
+        self._audit.check_ranks()
+        self.gradients.refresh()
+        dtypes = [weight.dtype for weight in self.gradients.weights if weight.requires_grad]
+        known = self._checked_weights
+        if known is not None and len(dtypes) <= known and set(dtypes).isdisjoint(HALVES):
+            return
+        self.audit()
+        self.start(training=True)
+        for broken in self._tools.ranks.gather(causes.broken_weights(self.models)):
+            if broken:
+                raise self.journal.stop(broken)
+        if self._tools.ranks.size > 1:
+            self._tuner.join(self._tools.prober)
+        self.journal.save_plan(self.plan)
+        self._checked_weights = max(known or 0, sum(weight.requires_grad for weight in self.gradients.weights))
+
+    def _read_models(self) -> None:
+        self.gradients.watch(())
+        self.models.assign_roles(self.gradients.held)
+        self.gradients.watch(self.models.named_parameters().values())
+
+    def _trains(self, model: nn.Module) -> bool:
+        """False for a frozen teacher. With nothing to train at all, the audit should see the model."""
+        return bool(self.gradients.optimizers) and (
+            any(weight.requires_grad for weight in model.parameters())
+            or not any(weight.requires_grad for weight in self.gradients.weights)
+        )

@@ -1,0 +1,46 @@
+"""`StandInLoss`: something to differentiate in a measuring pass, when the model's call gives no loss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from autoprec.runtime.tensors import floats
+
+
+class StandInLoss:
+    """The model's own loss if it returns one, and otherwise the same function of its outputs on every call."""
+
+    def __init__(self, mask: Any) -> None:
+        self.is_models_own = False
+        self._mask = mask
+        self._labels: torch.Tensor | None = None
+
+    def __call__(self, outputs: Any) -> torch.Tensor:
+        named = outputs if isinstance(outputs, Mapping) else {}
+        own = named.get("loss", outputs[0] if isinstance(outputs, tuple) and outputs else outputs)
+        self.is_models_own = isinstance(own, torch.Tensor) and own.ndim == 0
+        if self.is_models_own:
+            return own
+        generator = torch.Generator().manual_seed(0)
+        tensors = [tensor.float() for tensor in floats(outputs)]
+        logits = named.get("logits")
+        if isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1:
+            return self._cross_entropy(logits.float(), generator)
+        noises = [torch.randn(t.shape, generator=generator, device="cpu").to(t.device) for t in tensors]
+        terms = [(tensor * noise).mean() for tensor, noise in zip(tensors, noises, strict=True)]
+        return torch.stack(terms).sum() if terms else torch.zeros(())
+
+    def _cross_entropy(self, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        rows = logits.flatten(0, -2)
+        if self._labels is None:
+            # Labels drawn from the model's own prediction give gradients like those of real ones.
+            draws = torch.rand(len(rows), 1, generator=generator, device="cpu").to(rows.device)
+            totals = rows.detach().softmax(-1).cumsum_(-1)
+            self._labels = torch.searchsorted(totals, draws).clamp(max=rows.shape[-1] - 1).flatten()
+            if isinstance(self._mask, torch.Tensor) and self._mask.shape == logits.shape[:-1]:
+                self._labels[self._mask.flatten().to(rows.device) == 0] = -100
+        return F.cross_entropy(rows, self._labels)

@@ -1,0 +1,249 @@
+"""`Step`: one optimizer step, from its first batch to its outcome."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autoprec.planning.plan import number
+from autoprec.profiling.probe import Batch
+from autoprec.session import causes
+from autoprec.session.progress import Outcome
+from autoprec.session.recovery import TREND, recover
+from autoprec.session.rescale import careful_backward
+from autoprec.session.tape import Tape
+from autoprec.session.tools import Reading, Tools
+
+
+@dataclasses.dataclass
+class _Account:
+    """What has become of a step's passes. A check that all ranks make turns each figure into their mean."""
+
+    loss: float = 0.0
+    kept: float = 0.0
+    dropped: float = 0.0
+    in_fp32: float = 0.0
+    # How many bad batches only one rank knows of.
+    untold: float = 0.0
+
+
+class Step:
+    """A pass is *recorded* if its loss came through `forward`, so that it can be replayed. Otherwise it is *open*."""
+
+    def __init__(self, tools: Tools) -> None:
+        # Whether a model has been called for this step.
+        self.begun = False
+        # The models whose first batch of this step was held against fp32, and whether that told anything.
+        self.measured: dict[object, bool] = {}
+        self.updated: list[torch.optim.Optimizer] = []
+        self.has_passes = False
+        self._tools = tools
+        self._tape: Tape | None = None
+        # The losses of open passes, until a check reads them.
+        self._unread: list[torch.Tensor] = []
+        # Since the last backward pass, a model's call has failed in fp32 too. True if all ranks know of it.
+        self._failed_calls: set[bool] = set()
+        self._untold: list[str] = []
+        self._account = _Account()
+        self._cause: str | None = None
+        self._replayed = False
+        # Whether to apply the gradients, and which gradients that was decided on. None until a check.
+        self._verdict: bool | None = None
+        self._versions: list[tuple[int, int]] = []
+
+    @property
+    def recorded_batch(self) -> Batch | None:
+        """The first batch that waits for a check and can be replayed."""
+        return self._tape.passes[0].batch if self._tape and self._tape.passes else None
+
+    @property
+    def is_checked(self) -> bool:
+        return self._verdict is not None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether nothing has gone wrong so far."""
+        return self._cause is None and not self._untold
+
+    def forward(self, batch: Batch, mend: Callable[[Any], bool], every_leaf: bool) -> torch.Tensor:
+        self._tape = self._tape or Tape(self._tools, every_leaf)
+        return self._tape.record(batch, mend)
+
+    def call_failed(self, cause: str, tools: Tools) -> None:
+        """The next loss may or may not depend on that call, so its backward pass is a careful one."""
+        self._failed_calls.add(tools.ranks.together)
+        self._bad_batch(cause, tools)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> bool:
+        """Add the gradients of `loss`. True if the pass is a recorded one."""
+        self._verdict, self.has_passes, tools = None, True, self._tools.for_batch()
+        if self._tape is not None and self._tape.accounts_for(loss):
+            tools.scaled(loss).backward(**kwargs)
+            return True
+        if self._tape is not None:
+            # The loss has terms that no replay would have.
+            self._unread += [entry.weighted_loss for entry in self._tape.live]
+            self._tape.close()
+            self._tape = None
+        suspect, self._failed_calls = tools.ranks.together in self._failed_calls, set()
+        with tools.models.rehearsal(), tools.models.no_autocast():
+            if suspect or self._needs_care():
+                self._backward_carefully(tools, loss, kwargs, suspect)
+            else:
+                self.scale(loss).backward(**kwargs)
+        return False
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """An open pass whose backward pass the caller runs."""
+        self._verdict, self.has_passes = None, True
+        self._unread.append(loss.detach().sum())
+        return self._tools.scaled(loss)
+
+    def replay(self) -> None:
+        if self._tape is not None:
+            self._tape.replay()
+
+    def check(self) -> torch.Tensor | None:
+        """Make the gradients true and decide the step, in one host sync unless something is wrong.
+
+        Returns the loss of the recorded passes, if there are any. It costs nothing if the gradients are as the
+        last check left them.
+        """
+        loss = self._check_recorded(self._tape) if self._tape else None
+        if self._unread or (loss is None and not (self.is_checked and self._is_unchanged())):
+            self._check_open()
+        if self.is_checked:
+            self._versions = self._tools.gradients.versions()
+        return loss
+
+    def applies(self) -> bool:
+        return bool(self._verdict)
+
+    def abandon(self) -> None:
+        """After an exception: undo the recorded passes that have not been checked."""
+        tape, self._tape = self._tape, None
+        if tape is not None:
+            tape.abandon()
+
+    def outcome(self) -> Outcome:
+        account, number = self._account, self._tools.journal.step
+        if not self.applies():
+            return Outcome(False, math.nan, self._cause or f"the gradients of step {number} were not finite.")
+        loss = account.loss * (1 + account.dropped / account.kept) if account.kept else math.nan
+        cause = (self._cause or f"step {number} had to run in fp32.") if account.in_fp32 else None
+        return Outcome(True, loss, cause, self._replayed or account.dropped > 0)
+
+    def _check_recorded(self, tape: Tape) -> torch.Tensor:
+        tape.tools = tools = self._tools.for_batch()
+        passes, account = len(tape.live), self._account
+        found = recover(tape, self._agreed(tape.read(dataclasses.astuple(account)), tools))
+        for cause in found.bad_batches:
+            self._bad_batch(cause, tools)
+        self._tape = None
+        tape.close()
+        if not tape.live:
+            tools.average_by_hand()
+        account = self._account
+        account.loss += sum(found.reading.losses)
+        account.kept += len(tape.live)
+        account.dropped += passes - len(tape.live)
+        self._replayed |= tape.replayed
+        if found.obstacle:
+            account.in_fp32 += 1
+            self._cause = f"step {tools.journal.step} had to run in fp32: {found.obstacle}"
+            tools.journal.warn("fp32_step", self._cause)
+        if tools.ranks.together:
+            self._verdict = self._has_gradients()
+        if not tape.live:
+            return torch.full((), math.nan, device=tools.ranks.device)
+        return torch.stack([entry.weighted_loss for entry in tape.live]).sum()
+
+    def _check_open(self) -> None:
+        tools, losses, self._unread = self._tools, self._unread, []
+        self._account.kept += len(losses)
+        total = sum((loss.to(tools.ranks.device) for loss in losses), torch.zeros((), device=tools.ranks.device))
+        reading = self._agreed(tools.read([total], dataclasses.astuple(self._account), self.is_checked), tools)
+        self._account.loss += reading.losses[0]
+        self._verdict = not reading.failed and self._has_gradients()
+        overflowed = tools.tuner.progress.overflowed = reading.overflowed and reading.losses_are_finite
+        scale, number_of_step = tools.scale, tools.journal.step
+        if not reading.losses_are_finite:
+            self._bad_batch(causes.OUTSIDE_THE_MODEL, tools, proven=False)
+        elif overflowed:
+            self._cause = f"the gradients of step {number_of_step} were not finite."
+            scale.back_off()
+            now = f" The loss scale is now {number(scale.get_scale())}." if scale.scaling else ""
+            tools.journal.warn("scale", f"{self._cause} The step is skipped.{now}", loss_scale=scale.get_scale())
+        elif self._verdict and reading.size is not None and scale.rise_for(reading.size):
+            doubt = ", and may have lost their lower bits" if losses else ""
+            message = f"step {number_of_step}: the gradients have shrunk again{doubt}."
+            now = f"The loss scale is back at {number(scale.get_scale())}."
+            tools.journal.note("scale", f"{message} {now}", loss_scale=scale.get_scale())
+
+    def _needs_care(self) -> bool:
+        """Whether the scale is in doubt: in warm-up, after an overflow, and soon after outliers."""
+        scale, progress = self._tools.scale, self._tools.tuner.progress
+        fell_lately = scale.is_pushed_down and scale.good_steps < TREND
+        return scale.scaling and bool(progress.warmup_left or progress.overflowed or fell_lately)
+
+    def _backward_carefully(self, tools: Tools, loss: torch.Tensor, kwargs: dict[str, Any], suspect: bool) -> None:
+        found, scale = careful_backward(tools, loss, kwargs)
+        if scale is not None and tools.ranks.together:
+            tools.tuner.set_scale(scale)
+        if found.gradients is not None:
+            tools.gradients.rescale(1.0)
+            tools.gradients.give_back(found.gradients)
+            self._account.loss += found.loss
+            self._account.kept += 1
+        else:
+            self._account.dropped += 1
+            if scale is not None:
+                self._cause = (
+                    f"a backward pass of step {tools.journal.step} overflowed, and gives other gradients when it "
+                    "is repeated, as that of a fused loss may."
+                )
+                now = f"Its batch is skipped. The loss scale is now {number(tools.scale.get_scale())}."
+                tools.journal.warn("scale", f"{self._cause} {now}", loss_scale=tools.scale.get_scale())
+            elif not suspect:
+                self._bad_batch(causes.OUTSIDE_THE_MODEL, tools, proven=False)
+        tools.average_by_hand()
+
+    def _bad_batch(self, cause: str, tools: Tools, proven: bool = True) -> None:
+        """Follow `on_bad_batch`. What one rank has found alone waits until all can hear of it."""
+        message = causes.verdict(f"a batch of step {tools.journal.step}", cause, proven)
+        if tools.ranks.together:
+            self._tell(message)
+        else:
+            self._untold.append(message)
+            self._account.untold += 1
+
+    def _tell(self, message: str) -> None:
+        if self._tools.config.on_bad_batch == "raise":
+            raise self._tools.journal.stop(message)
+        self._cause = message
+        self._tools.journal.warn("bad_batch", f"{message} Skipping it; plan and loss scale stay as they are.")
+
+    def _agreed(self, reading: Reading, tools: Tools) -> Reading:
+        """Take over the ranks' common account, which has come back with `reading`."""
+        self._account = _Account(*reading.figures)
+        if tools.ranks.together and self._account.untold:
+            untold, self._untold, self._account.untold = self._untold, [], 0.0
+            for message in dict.fromkeys(one for rank in tools.ranks.gather(untold) for one in rank):
+                self._tell(message)
+        return reading
+
+    def _has_gradients(self) -> bool:
+        """A step without any counts as skipped, so that a run which learns nothing cannot pass unnoticed."""
+        exist = self._tools.gradients.exist
+        if not exist and self._cause is None:
+            self._cause = (
+                f"the loss of step {self._tools.journal.step} depended on no parameter that an optimizer holds."
+            )
+        return exist and not (self._account.dropped and not self._account.kept)
+
+    def _is_unchanged(self) -> bool:
+        return self._versions == self._tools.gradients.versions()
