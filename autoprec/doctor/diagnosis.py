@@ -45,6 +45,7 @@ def diagnose(name: str, texts: Sequence[Pair], source: str) -> Diagnosis:
     tokenizer.padding_side = "right"
     _configure(config, tokenizer)
     device = _device_with_room(name, auto_class, config)
+    hardware = Hardware.detect(device)
     with explained(f"cannot make batches for {name}", _OTHER_WAY):
         starts = range(0, len(texts), _ROWS_PER_BATCH)
         batches = [feed(texts[start : start + _ROWS_PER_BATCH], tokenizer, config) for start in starts]
@@ -55,7 +56,7 @@ def diagnose(name: str, texts: Sequence[Pair], source: str) -> Diagnosis:
     losses = [functools.partial(_loss, model, batch, device) for batch in batches]
     with explained(f"cannot run {name} on text", _OTHER_WAY):
         findings = check_up(model, losses, note)
-    return Diagnosis(name, f"{count(len(texts), 'row')} of {source}", Hardware.detect(device).name, findings)
+    return Diagnosis(name, f"{count(len(texts), 'row')} of {source}", hardware.name, findings)
 
 
 def _loss(model: torch.nn.Module, batch: _Inputs, device: torch.device) -> torch.Tensor:
