@@ -45,19 +45,34 @@ def alike_in_any_dtype() -> Iterator[None]:
 
 @contextlib.contextmanager
 def true_fp32(device_type: str) -> Iterator[None]:
-    """No TF32, which has fp16's mantissa."""
+    """Products, convolutions and recurrent layers with fp32's whole mantissa: no TF32, and no bf16 inside.
+
+    torch has older switches for this and newer ones, and refuses to read an older one that the newer ones
+    contradict. Models do read them, so both kinds are set.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    # Each follows the ones before it, until it is set itself.
+    newer = (backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+
+    def set_newer(values: list[str]) -> None:
+        for switch, value in zip(newer, values, strict=True):
+            if switch.fp32_precision != value:
+                switch.fp32_precision = value
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_fused_encoders())
-        cudnn: Any = torch.backends.cudnn
-        switches = ((torch.backends.cuda.matmul, torch.backends.cuda.matmul), (cudnn, cudnn.conv))
-        for older, newer in switches if device_type == "cuda" else ():
-            # torch has two switches for this, and refuses to read the older one once the newer is in use.
-            try:
-                stack.enter_context(
-                    replaced(older, "allow_tf32", False) if older.allow_tf32 else contextlib.nullcontext()
-                )
-            except RuntimeError:
-                stack.enter_context(replaced(newer, "fp32_precision", "ieee"))
+        stack.callback(set_newer, [switch.fp32_precision for switch in newer])
+        set_newer(["ieee"] * len(newer))
+        if (products := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, products)
+            torch.set_float32_matmul_precision("highest")
+        try:
+            _ = cudnn.allow_tf32
+        except RuntimeError:
+            # It contradicts the newer ones, so it is on.
+            stack.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
         yield
 
 
