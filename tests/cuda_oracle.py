@@ -34,13 +34,34 @@ OPERATIONS = {
     "cat": lambda h, f: torch.cat([h, f]),
     "cat with bf16": lambda h, f: torch.cat([h, f.bfloat16()]),
     "add": lambda h, f: h + f,
+    "binary_cross_entropy": lambda h, f: F.binary_cross_entropy(f, f),
+    "binary_cross_entropy_with_logits": lambda h, f: F.binary_cross_entropy_with_logits(h, f),
+    "cross_entropy": lambda h, f: F.cross_entropy(h, h.new_zeros(4, dtype=torch.long)),
+    "fft": lambda h, f: torch.fft.fft(h),
+    "fft of fp32": lambda h, f: torch.fft.fft(f, 3),
+    "fft there and back": lambda h, f: torch.fft.irfft2(torch.fft.rfft2(h)),
+    "fftn": lambda h, f: torch.fft.fftn(h),
+    "view_as_complex": lambda h, f: torch.view_as_complex(h.view(4, 2, 2)),
+    "avg_pool3d": lambda h, f: F.avg_pool3d(h.view(1, 1, 4, 2, 2), 2),
+    "max_pool3d": lambda h, f: F.max_pool3d(h.view(1, 1, 4, 2, 2), 2),
+    "reflection": lambda h, f: F.pad(h, (1, 1), "reflect"),
+    "replication": lambda h, f: F.pad(h, (1, 1), "replicate"),
+    "trace": lambda h, f: h.trace(),
+    "conv1d with padding": lambda h, f: F.conv1d(f.view(1, 4, 4), f.view(4, 4, 1), padding="same"),
 }
 
 
 def dtypes(device):
     half, full = (torch.ones(4, 4, dtype=dtype, device=device) for dtype in (torch.float16, torch.float32))
     with torch.autocast(device, torch.float16):
-        return {name: str(operation(half, full).dtype) for name, operation in OPERATIONS.items()}
+        return {name: outcome(operation, half, full) for name, operation in OPERATIONS.items()}
+
+
+def outcome(operation, *operands):
+    try:
+        return str(operation(*operands).dtype)
+    except RuntimeError as error:
+        return "refused" if "unsafe to autocast" in str(error) else str(error)
 
 
 if __name__ == "__main__":
