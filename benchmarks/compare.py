@@ -1,20 +1,19 @@
-"""One workload under every method, interleaved: time, memory, syncs, gradient error and FLOPs by dtype."""
+"""One workload under several methods, interleaved: gradient error, estimated and measured time, memory and syncs."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from benchmarks import methods
-from benchmarks.instruments import HostSyncs, LinearFlops, PeakBytes, gradient_error, gradients
-from benchmarks.methods import WARMUP, Auto, Method
+from benchmarks.instruments import PeakBytes, gradient_error, gradients, now, syncs_in
+from benchmarks.methods import WARMUP, Method
+from benchmarks.speed import LONG, against_stock, estimated
 from benchmarks.workloads import Batch, Workload
 
 
@@ -22,83 +21,71 @@ def compare(workload: Workload, batches: Sequence[Batch], names: Sequence[str], 
     """The first WARMUP batches are autoprec's warm-up. Every figure but warm-up's comes from the others."""
     model = workload.load(device)
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=0.0, fused=True)
-    made = {name: methods.make(name, model, optimizer, workload) for name in dict.fromkeys(("fp32", *names))}
+    names = dict.fromkeys(("fp32", f"stock {workload.dtype}", *names, "autoprec"))
+    made = {name: methods.make(name, model, optimizer, workload) for name in names}
     running = {name: method for name, method in made.items() if method is not None}
-    # Also makes the optimizer's state, which is then in every method's memory.
-    costs = {name: _costs(method, batches[0]) for name, method in running.items() if name != "autoprec"}
-    auto = running.get("autoprec")
-    if isinstance(auto, Auto):
-        warm_up = sum(_timed(auto, batch, _ignore) for batch in batches[:WARMUP])
-        costs["autoprec"] = _costs(auto, batches[0])
+    own, stock = running["autoprec"], running[f"stock {workload.dtype}"]
+    warm_up, steady = batches[:WARMUP], batches[WARMUP:]
+    # Makes the optimizer's state, which is then in every method's memory.
+    running["fp32"].step(warm_up[0])
+    warm_up_seconds = sum(_timed(own, batch)[0] for batch in warm_up)
+    if not own.engine.plan.entries:
+        stock.use_loss_scale(own.engine.scaler.get_scale())
 
-    seconds: dict[str, list[float]] = {name: [] for name in running}
-    errors: dict[str, list[float]] = {name: [] for name in running}
-    exact: dict[str, torch.Tensor] = {}
-    for index, batch in enumerate(batches[WARMUP:]):
-        others = [name for name in running if name != "fp32"]
-        # Alternating the order spreads any drift of the machine evenly.
-        for name in ["fp32", *(reversed(others) if index % 2 else others)]:
-
-            def inspect(model: nn.Module, name: str = name) -> None:
-                if name == "fp32":
-                    exact.update(gradients(model))
-                errors[name].append(
-                    gradient_error({k: w.grad for k, w in model.named_parameters() if k in exact}, exact)
-                )
-
-            seconds[name].append(_timed(running[name], batch, inspect))
-    exact.clear()
-
-    results = {
-        name: {
-            "step_seconds": statistics.median(seconds[name]),
-            "all_step_seconds": seconds[name],
-            "gradient_error": statistics.median(errors[name]),
-            "worst_gradient_error": max(errors[name]),
-            **costs[name],
-        }
-        for name in running
-    }
-    if isinstance(auto, Auto):
-        own = results["autoprec"]
-        own["plan"] = str(auto.engine.plan)
-        own["warm_up_seconds"] = warm_up - WARMUP * own["step_seconds"]
-        own["warm_up_in_fp32_steps"] = own["warm_up_seconds"] / results["fp32"]["step_seconds"]
-        if stock := seconds.get(f"stock {workload.dtype}"):
-            own["time_over_stock"] = statistics.median(a / b for a, b in zip(seconds["autoprec"], stock, strict=True))
-        if workload.weights != "fp32" or workload.model == "random-llama":
-            fresh = methods.make("autoprec", model, optimizer, workload)
-            assert fresh is not None
-            with _peak(fresh) as peak:
-                for batch in batches[:WARMUP]:
-                    fresh.step(batch)
-            own["warm_up_peak_bytes"] = peak()
-    return {"workload": str(workload), "batch": list(batches[0]["input_ids"].shape), "methods": results}
+    results = _rounds(running, stock, steady)
+    for name, method in running.items():
+        # On a CPU, one more step of long rows would take half a minute.
+        if device == "cuda" or workload.length < LONG:
+            results[name]["peak_bytes"], results[name]["host_syncs"] = _peak_and_syncs(method, steady[:1], device)
+    figures = results["autoprec"]
+    pairs = zip(figures["seconds"], results[f"stock {workload.dtype}"]["seconds"], strict=True)
+    figures["time_over_stock"] = statistics.median(a / b for a, b in pairs)
+    figures["estimate"] = against_stock(*(estimated(method, steady[0], workload.length) for method in (own, stock)))
+    figures["plan"], figures["share_in_the_plan"] = str(own.engine.plan), own.engine.plan.share_16bit
+    if warm_up[0]["input_ids"].shape == steady[0]["input_ids"].shape:
+        added = warm_up_seconds - WARMUP * statistics.median(figures["seconds"])
+        figures["warm_up_in_fp32_steps"] = added / statistics.median(results["fp32"]["seconds"])
+    if workload.is_random and workload.width <= 512:
+        fresh = methods.make("autoprec", model, optimizer, workload)
+        figures["warm_up_peak_bytes"] = _peak_and_syncs(fresh, warm_up, device)[0]
+    return {"workload": str(workload), "dtype": workload.dtype, "methods": results}
 
 
-def _costs(method: Method, batch: Batch) -> dict[str, Any]:
-    syncs = HostSyncs()
-    if not method.optimizer.state:
-        _timed(method, batch, _ignore)
-    with _peak(method) as peak, LinearFlops() as flops, syncs:
-        _timed(method, batch, _ignore)
-    return {"peak_bytes": peak(), "host_syncs": syncs.count, "flops": flops.shares()}
+def _rounds(running: dict[str, Method], stock: Method, batches: Sequence[Batch]) -> dict[str, dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {name: {"seconds": [], "errors": []} for name in running}
+    results["autoprec"]["same_as_stock"] = True
+    for batch in batches:
+        # fp32 runs first, and autoprec after stock.
+        for name, method in running.items():
+            seconds, found = _timed(method, batch, gradients)
+            if name == "fp32":
+                exact = found
+            elif method is stock:
+                stocks = found
+            elif name == "autoprec":
+                results[name]["same_as_stock"] &= all(torch.equal(found[key], stocks[key]) for key in stocks)
+            results[name]["seconds"].append(seconds)
+            results[name]["errors"].append(gradient_error(found, exact))
+    for result in results.values():
+        result["gradient_error"] = statistics.median(result["errors"])
+    return results
 
 
-def _timed(method: Method, batch: Batch, inspect: Callable[[nn.Module], None]) -> float:
-    start = _now()
+def _timed(method: Method, batch: Batch, inspect: Callable[[Any], Any] = id) -> tuple[float, Any]:
+    """A step's time, and what `inspect` makes of the model while it holds unscaled gradients, which is not timed."""
+    start = now()
     method.backward(batch)
-    paused = _now()
-    inspect(method.model)
-    paused = _now() - paused
+    paused = now()
+    found = inspect(method.model)
+    paused = now() - paused
     method.update()
-    return _now() - start - paused
+    return now() - start - paused, found
 
 
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def _peak_and_syncs(method: Method, batches: Sequence[Batch], device: str) -> tuple[int, int]:
+    with _peak(method) as peak:
+        syncs = syncs_in(lambda: [method.step(batch) for batch in batches], device)
+    return peak(), syncs
 
 
 @contextlib.contextmanager
@@ -114,7 +101,3 @@ def _peak(method: Method) -> Iterator[Callable[[], int]]:
     torch.cuda.reset_peak_memory_stats()
     others = torch.cuda.memory_allocated() - tracker.now
     yield lambda: torch.cuda.max_memory_allocated() - others
-
-
-def _ignore(model: nn.Module) -> None:
-    pass

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import output, planted, setups
+from benchmarks import host, output, planted, setups
 from benchmarks.estimate import T4, TOKENS, Card, card_named
 from benchmarks.instruments import gradient_error, now, syncs_in
 from benchmarks.kernels import tracing
@@ -90,6 +90,9 @@ def main() -> None:
         (options.out / "profile.txt").write_text("\n".join(profiles))
         gc.collect()
         torch.cuda.empty_cache()
+    if not (options.only or options.rehearse):
+        results["host"] = host.host_time(device, rounds=30)
+        output.save(results, table(results), options.out / "benchmark")
     print(table(results))
     sys.exit(any("failure" in row for row in results["cases"].values()))
 
@@ -167,10 +170,10 @@ def _profile(method: Method, batch: Batch) -> str:
 
 
 def table(results: dict[str, Any]) -> str:
-    rows, failures = [], []
+    rows, notes = [], []
     for name, row in results["cases"].items():
         if "failure" in row:
-            failures.append(f"**{name} failed**: {row['failure']}\n")
+            notes.append(f"**{name} failed**: {row['failure']}\n")
         if "plan" not in row:
             continue
         stock, own = row["stock"], row["autoprec"]
@@ -189,10 +192,12 @@ def table(results: dict[str, Any]) -> str:
                 f"{output.percent(stock['gradient_error'])} / {output.percent(own['gradient_error'])}",
             ]
         )
+    if "host" in results:
+        notes.append(host.sentence(results["host"]) + "\n")
     estimates = f"Estimates are for a {card}." if (card := results["estimated_for"]) else "This card has no estimate."
     times = ["Stock step (ms)", "Its estimate", "Step / stock", "Its estimate", "Step memory / stock"]
     header = ["Case", "Plan", *times, "Syncs, stock / autoprec", "Gradient error, likewise"]
-    return "\n".join([f"{results['machine']}. {estimates}\n", output.markdown(header, rows, words=2), *failures])
+    return "\n".join([f"{results['machine']}. {estimates}\n", output.markdown(header, rows, words=2), *notes])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import logging
 import statistics
 import time
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 import transformers as tf
 from peft import LoraConfig, get_peft_model
 
-from benchmarks import methods
+from benchmarks import methods, output
 from benchmarks.workloads import RANDOM, Workload
 
 # Two adapter tensors in each of six projections of 25 layers.
@@ -22,10 +21,10 @@ _LAYERS = 25
 _ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
 
 
-def host_time(device: str, rounds: int, layers: int = _LAYERS) -> dict[str, Any]:
+def host_time(device: str, rounds: int) -> dict[str, Any]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
-    base = tf.LlamaForCausalLM(tf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)).half()
+    base = tf.LlamaForCausalLM(tf.LlamaConfig(num_hidden_layers=_LAYERS, use_cache=False, **sizes)).half()
     model = get_peft_model(base, LoraConfig(r=2, target_modules=_ADAPTED)).to(device)
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=0.0, fused=True)
@@ -60,5 +59,4 @@ def sentence(result: dict[str, Any]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
     parser.add_argument("--rounds", type=int, default=60, help="pairs of steps")
-    logging.getLogger("autoprec").setLevel(logging.WARNING)
-    print(sentence(host_time("cuda" if torch.cuda.is_available() else "cpu", parser.parse_args().rounds)))
+    print(sentence(host_time(output.start(), parser.parse_args().rounds)))

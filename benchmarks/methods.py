@@ -11,7 +11,7 @@ from peft import prepare_model_for_kbit_training
 from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
-from autoprec import AutoPrec
+from autoprec import AutoPrec, AutoPrecConfig
 from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.workloads import Batch, Workload
 
@@ -86,7 +86,9 @@ class Stock(Method):
 class Auto(Method):
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
         self.model, self.optimizer = model, optimizer
-        self.engine = AutoPrec(model, optimizer, settings)
+        # The benchmarks measure steady steps, so none of them may be a verification.
+        steady = {"verify_every": None} if hasattr(AutoPrecConfig, "verify_every") else {}
+        self.engine = AutoPrec(model, optimizer, {**steady, **settings})
 
     def backward(self, batch: Batch) -> None:
         self.engine.backward(lambda: self.model(**batch).loss)
@@ -116,7 +118,7 @@ def make(name: str, model: nn.Module, optimizer: torch.optim.Optimizer, workload
     kept = [w for w in model.parameters() if w.requires_grad or not upcasts or not w.is_floating_point()]
     own = copy.deepcopy(model, {id(weight): weight for weight in kept})
     if name == "autoprec":
-        return Auto(own, optimizer, {"dtype": workload.dtype, "tolerance": workload.tolerance, **settings})
+        return Auto(own, optimizer, {"dtype": workload.dtype, **settings})
     if upcasts and workload.weights != "fp32":
         trainable = [weight for weight in own.parameters() if weight.requires_grad]
         prepare_model_for_kbit_training(own, use_gradient_checkpointing=False)

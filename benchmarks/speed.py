@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import logging
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers as tf
 
-from benchmarks import methods
+from benchmarks import methods, output
 from benchmarks.estimate import A100, T4, at_full_size
 from benchmarks.instruments import gradient_error, gradients
 from benchmarks.kernels import Trace, tracing
@@ -59,18 +57,15 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=WARMUP, help="warm-up steps")
     parser.add_argument("--profile", action="store_true", help="show the kernels whose time differs most from stock")
     options = parser.parse_args()
-    logging.getLogger("autoprec").setLevel(logging.WARNING)
-    tf.logging.set_verbosity_error()
-    tf.logging.disable_progress_bar()
+    device = output.start()
     for name in options.workloads:
         workload = WORKLOADS[name]
         if options.batch:
             workload = dataclasses.replace(workload, rows=options.batch[0], length=options.batch[1])
-        _show(workload, options)
+        _show(workload, options, device)
 
 
-def _show(workload: Workload, options: argparse.Namespace) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def _show(workload: Workload, options: argparse.Namespace, device: str) -> None:
     model = workload.load(device)
     *warm_up, batch = workload.batches(options.warmup + 1, options.data, ["text", "summary"], device)
     optimizer = torch.optim.SGD([w for w in model.parameters() if w.requires_grad], lr=0.0)

@@ -29,7 +29,6 @@ class Workload:
     # "fp32" trains every weight. "fp16" and "4bit" train LoRA over a frozen base.
     weights: str = "fp32"
     dtype: str = "fp16"
-    tolerance: float = 0.05
     rows: int = 4
     length: int = 96
     layers: int = 4
@@ -40,9 +39,9 @@ class Workload:
         return self.model.startswith("random-")
 
     def __str__(self) -> str:
-        name = f"{self.model} {self.layers}x{self.width}" if self.is_random else self.model
-        adapter = "" if self.weights == "fp32" else f", {self.weights} + LoRA"
-        return f"{name}{adapter}, {self.dtype}" + (f", tolerance {self.tolerance}" if self.tolerance != 0.05 else "")
+        name = f"{self.model} {self.layers}x{self.width}" if self.is_random else self.model.rpartition("/")[2]
+        adapter = "" if self.weights == "fp32" else f", LoRA on {self.weights}"
+        return f"{name}{adapter}, {self.dtype}, rows of {self.length:,}"
 
     def load(self, device: str) -> nn.Module:
         """In evaluation mode, which turns dropout off, so that gradients can be compared."""
@@ -89,12 +88,6 @@ class Workload:
         seq2seq = tf.AutoConfig.from_pretrained(source).is_encoder_decoder
         auto = tf.AutoModelForSeq2SeqLM if seq2seq else tf.AutoModelForCausalLM
         return auto.from_pretrained(source, device_map=device, **options)
-
-
-def filling_a_gpu(weights: str) -> Workload:
-    """A random model whose fp32 run, with the other methods' copies, takes about half of the GPU."""
-    layers = max(2, int(torch.cuda.get_device_properties(0).total_memory / 2**30 * 0.3))
-    return Workload(RANDOM, weights, rows=4, length=512, layers=layers, width=2048)
 
 
 def with_lora(model: nn.Module) -> nn.Module:

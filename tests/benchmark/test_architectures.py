@@ -7,6 +7,7 @@ import pytest
 from benchmarks import sweep
 from benchmarks.compare import compare
 from benchmarks.methods import NAMES
+from benchmarks.tables import tables
 from benchmarks.workloads import RANDOM, SAMPLE, Workload
 
 
@@ -34,13 +35,13 @@ def test_an_architecture_reaches_tolerance_with_no_step_lost(name, attention, va
 
 def test_the_benchmark_measures_every_method(device):
     workload = Workload(RANDOM, "fp16", rows=2, length=16, layers=1, width=64)
-    found = compare(workload, workload.batches(4, SAMPLE, [], device), NAMES, device)["methods"]
+    result = compare(workload, workload.batches(4, SAMPLE, [], device), NAMES, device)
+    found, own = result["methods"], result["methods"]["autoprec"]
     assert tuple(found) == NAMES
-    assert (
-        found["fp32"]["gradient_error"]
-        == 0
-        < found["autoprec"]["gradient_error"]
-        < found["stock bf16"]["gradient_error"]
-    )
-    assert found["autoprec"]["flops"]["fp16"] == found["fp32"]["flops"]["fp32"] == 1
-    assert found["autoprec"]["host_syncs"] == found["stock fp16"]["host_syncs"] + 1
+    assert found["fp32"]["gradient_error"] == 0 < own["gradient_error"] < found["stock bf16"]["gradient_error"]
+    assert own["estimate"]["share_in_16_bits"] == 1
+    assert own["host_syncs"] == found["stock fp16"]["host_syncs"] + 1
+    text = tables({"machine": "here", "device": device, **{part: [result] for part in ("random", "methods", "growth")}})
+    assert text.count(str(workload)) == 4
+    assert "T4, estimated" in text
+    assert "bit for bit stock's" in text
