@@ -11,6 +11,9 @@ from autoprec.errors import AutoPrecError, did_you_mean, name_some
 Layout = Mapping[str, str]
 """A column's name for each role, such as {"input": "text", "target": "summary"}."""
 
+ANY_COLUMNS: Layout = {}
+"""Last among the layouts, it lets a table that has none of their names be read under its own."""
+
 
 def fold(name: str) -> str:
     """The name without its case, spaces and separators: ` Input Text` and `input_text` are one column."""

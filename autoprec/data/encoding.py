@@ -13,6 +13,8 @@ from autoprec.console import note
 from autoprec.errors import AutoPrecError
 
 MAX_ROW_CHARACTERS = 64 * 1024 * 1024
+# Decoding removes the one at the start of a file. Joined files have more, each at the start of a line.
+BYTE_ORDER_MARK = "\ufeff"
 
 _CHUNK = 1024 * 1024
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.

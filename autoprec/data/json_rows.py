@@ -9,54 +9,46 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from autoprec.data.columns import Layout, find_layout
+from autoprec.data.columns import Layout, fold
 from autoprec.data.encoding import MAX_ROW_CHARACTERS, detect_encoding, open_text
+from autoprec.data.json_wrappers import check_not_wrapper, unwrap
 from autoprec.errors import AutoPrecError
 
 _CHUNK = 64 * 1024
 _GAP = re.compile(r"[\s,\ufeff]*")
-# Numbers stay as typed, so that 1.50 is not trained on as 1.5. NaN is how pandas writes a missing value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
-def json_rows(path: Path, layouts: Sequence[Layout]) -> Iterator[tuple[str, dict[str, Any]]]:
+def json_rows(path: Path, layouts: Sequence[Layout], splits: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     with open_text(path, detect_encoding(path)) as file:
-        values = _Scanner(file, path).values()
-        first = list(itertools.islice(values, 2))
-        inner = _unwrap(first[0][1], layouts) if len(first) == 1 else None
-        placed = (
-            ((f"line {line}", value) for line, value in itertools.chain(first, values))
-            if inner is None
-            else ((f"row {number}", value) for number, value in enumerate(inner, start=1))
-        )
-        for place, value in placed:
+        for place, value in _placed(path, _Scanner(file, path, layouts).values(), layouts, splits):
             if not isinstance(value, dict | str | None):
                 raise AutoPrecError(f'{path}, {place}: a row must be an object, such as {{"text": "..."}}.')
             yield place, {"text": value} if isinstance(value, str) else value or {}
 
 
-def _unwrap(value: Any, layouts: Sequence[Layout]) -> list[Any] | None:
-    """The rows inside a file's only value: `{"data": [rows]}`, or a list or mapping for each column."""
-    if not isinstance(value, dict) or not value:
-        return None
-    if not find_layout(layouts, value):
-        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) == 1:
-            return lists[0]
-    if all(isinstance(column, dict) for column in value.values()):
-        index = dict.fromkeys(key for column in value.values() for key in column)
-        return [{name: column.get(key) for name, column in value.items()} for key in index]
-    is_column = [isinstance(item, list) and item and not isinstance(item[0], dict) for item in value.values()]
-    if all(is_column) and len({len(column) for column in value.values()}) == 1:
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
-    return None
+def _placed(
+    path: Path, values: Iterator[tuple[int, Any]], layouts: Sequence[Layout], splits: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
+    first = list(itertools.islice(values, 2))
+    inner = unwrap(path, first[0][1], layouts, splits) if len(first) == 1 else None
+    if inner is not None:
+        yield from ((f"row {number}", value) for number, value in enumerate(inner, start=1))
+        return
+    for line, value in itertools.chain(first, values):
+        check_not_wrapper(path, line, value, layouts)
+        yield f"line {line}", value
 
 
 class _Scanner:
     """Yields a file's values with their lines, taking the items of a top-level array one by one."""
 
-    def __init__(self, file: IO[str], path: Path) -> None:
+    def __init__(self, file: IO[str], path: Path, layouts: Sequence[Layout]) -> None:
         self.file, self.path = file, path
+        self.wanted = {fold(name) for layout in layouts for name in layout.values()}
+        # Numbers stay as typed, so that 1.50 is not trained on as 1.5. NaN is how pandas writes a missing value.
+        self.decoder = json.JSONDecoder(
+            parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=self._object
+        )
         self.text, self.position, self.line = "", 0, 1
 
     def values(self) -> Iterator[tuple[int, Any]]:
@@ -72,6 +64,14 @@ class _Scanner:
         if in_array:
             raise self._invalid(self.line, "the file ends before its closing ]")
 
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Python keeps the last value of a repeated key, which would lose the rows or the text of the first."""
+        whole = dict(pairs)
+        for key, value in pairs if len(whole) < len(pairs) else ():
+            if value != whole[key] and (isinstance(value, list | dict) or fold(key) in self.wanted):
+                raise AutoPrecError(f"{self.path}, line {self.line}: an object has the key {key!r} twice. Keep one.")
+        return whole
+
     def _peek(self) -> str:
         while True:
             gap = _GAP.match(self.text, self.position)
@@ -82,7 +82,7 @@ class _Scanner:
     def _decode(self) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.position)
+                value, end = self.decoder.raw_decode(self.text, self.position)
             except RecursionError:
                 raise self._invalid(self.line, "it is nested too deeply") from None
             except json.JSONDecodeError as error:

@@ -8,22 +8,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from autoprec.console import explained
-from autoprec.data.columns import Layout
-from autoprec.data.encoding import detect_encoding, open_text
+from autoprec.console import explained, note
+from autoprec.data.columns import Layout, find_layout
+from autoprec.data.encoding import BYTE_ORDER_MARK, detect_encoding, open_text
 from autoprec.data.json_rows import json_rows
+from autoprec.data.spreadsheets import spreadsheet_rows
 from autoprec.data.tables import table_rows
 from autoprec.errors import AutoPrecError, did_you_mean
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_TABLES = (".csv", ".tsv")
+_JSON = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = (*_JSON, *_TABLES, *_WORKBOOKS, ".parquet", ".txt")
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 def is_hub_name(name: str) -> bool:
     """Whether a name that is not on disk could be a Hub repository, rather than a mistyped file."""
-    return bool(_HUB_NAME.fullmatch(name)) and _suffix(Path(name)) not in (*_READERS, *_SPREADSHEETS)
+    return bool(_HUB_NAME.fullmatch(name)) and _suffix(Path(name)) not in (*_SUFFIXES, *_OTHER_SPREADSHEETS)
 
 
 def source_rows(source: str, layouts: Sequence[Layout], splits: Sequence[str], subset: str | None) -> Rows:
@@ -31,13 +36,13 @@ def source_rows(source: str, layouts: Sequence[Layout], splits: Sequence[str], s
     path = Path(source).expanduser()
     with explained(f"cannot read {source}", kinds=(OSError, EOFError, UnicodeError, zlib.error)):
         if path.is_file():
-            yield from _file_rows(path, layouts)
+            yield from _file_rows(path, layouts, splits)
         elif path.is_dir() or is_hub_name(source):
             yield from _dataset_rows(_choose_split(_load_dataset(source, path, subset), source, splits))
         elif path.exists():
             raise AutoPrecError(f"{source} is a pipe or a device, and data is read twice. Save it to a file.")
         else:
-            nearby = [file.name for file in path.parent.glob("*") if _suffix(file) in _READERS]
+            nearby = [file.name for file in path.parent.glob("*") if _suffix(file) in _SUFFIXES]
             raise AutoPrecError(f"the data file {source} does not exist.{did_you_mean(path.name, nearby)}")
 
 
@@ -45,26 +50,34 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _file_rows(path: Path, layouts: Sequence[Layout]) -> Rows:
-    if _suffix(path) in _SPREADSHEETS:
-        raise AutoPrecError(f"{path} is a spreadsheet. Save the sheet as CSV and pass that file.")
-    if _suffix(path) not in _READERS:
-        raise AutoPrecError(f"cannot tell the format of {path}. Its name must end in {', '.join(_READERS)}.")
-    return _READERS[_suffix(path)](path, layouts)
+def _file_rows(path: Path, layouts: Sequence[Layout], splits: Sequence[str]) -> Rows:
+    suffix = _suffix(path)
+    if suffix in _JSON:
+        return json_rows(path, layouts, splits)
+    if suffix in _WORKBOOKS:
+        return spreadsheet_rows(path, layouts, splits)
+    # Excel saves its "Unicode Text" tables as .txt, and a task that needs two columns can mean nothing else.
+    if suffix in _TABLES or (suffix == ".txt" and all(len(layout) > 1 for layout in layouts)):
+        return table_rows(path, layouts)
+    if suffix == ".txt":
+        return _text_rows(path, layouts)
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    if suffix in _OTHER_SPREADSHEETS:
+        raise AutoPrecError(f"{path} is a kind of spreadsheet that autoprec cannot read. Save it as .xlsx or CSV.")
+    raise AutoPrecError(f"cannot tell the format of {path}. Its name must end in {', '.join(_SUFFIXES)}.")
 
 
 def _text_rows(path: Path, layouts: Sequence[Layout]) -> Rows:
-    # Excel saves its "Unicode Text" tables as .txt, and a task that needs two columns can mean nothing else.
-    if all(len(layout) > 1 for layout in layouts):
-        yield from table_rows(path, layouts)
-        return
     with open_text(path, detect_encoding(path)) as file:
         for number, line in enumerate(file, start=1):
-            if line.strip():
-                yield f"line {number}", {"text": line.rstrip()}
+            if number == 1 and "\t" in line and find_layout(layouts, line.replace('"', "").split("\t")):
+                note(f"{path} starts like a table, but each line is read as one text. For a table, name it .tsv")
+            if text := line.lstrip(BYTE_ORDER_MARK).rstrip():
+                yield f"line {number}", {"text": text}
 
 
-def _parquet_rows(path: Path, layouts: Sequence[Layout]) -> Rows:
+def _parquet_rows(path: Path) -> Rows:
     import pyarrow
     from pyarrow import parquet
 
@@ -82,7 +95,7 @@ def _load_dataset(source: str, path: Path, subset: str | None) -> Any:
             return datasets.load_from_disk(str(path))
     if path.is_dir():
         # load_dataset would read a folder's CSV files through pandas, which turns "NA" and "007" into others.
-        typed = sorted(file for file in path.rglob("*") if _suffix(file) in (".csv", ".tsv"))
+        typed = sorted(file for file in path.rglob("*") if _suffix(file) in (*_TABLES, *_WORKBOOKS))
         if typed:
             raise AutoPrecError(f"{source} is a folder of tables. Pass one of its files, such as {typed[0]}.")
     what = f"cannot load the dataset in {source}" if path.is_dir() else f"{source} is not on disk, and the Hub says"
@@ -115,14 +128,3 @@ def _dataset_rows(dataset: Any) -> Rows:
             # Unlabelled rows hold -1.
             row[key] = None if row[key] is None or row[key] < 0 else names[row[key]]
         yield f"row {number}", row
-
-
-_READERS = {
-    ".jsonl": json_rows,
-    ".ndjson": json_rows,
-    ".json": json_rows,
-    ".csv": table_rows,
-    ".tsv": table_rows,
-    ".parquet": _parquet_rows,
-    ".txt": _text_rows,
-}

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import re
-import zlib
 from collections import Counter
-from pathlib import Path
 
 from autoprec.console import note
-from autoprec.data.columns import Layout, find_layout
-from autoprec.data.encoding import detect_encoding, open_text
+from autoprec.data.columns import ANY_COLUMNS, Layout, find_layout
 from autoprec.data.examples import Example, read_examples
 from autoprec.data.sources import source_rows
 from autoprec.errors import AutoPrecError, name_some
@@ -77,7 +73,7 @@ def sample_texts(source: str | None) -> list[Pair]:
 
 def _choose_columns(source: str) -> Layout:
     """The usual columns if the data has them, and otherwise the one or two that hold most text."""
-    found = source_rows(source, [*_USUAL, *_header_guesses(source)], ("train",), None)
+    found = source_rows(source, [*_USUAL, ANY_COLUMNS], ("train",), None)
     rows = [row for _, row in itertools.islice(found, _ROWS_TO_GUESS_FROM)]
     names = list(dict.fromkeys(name for row in rows for name in row))
     # With no rows, the reader has the message.
@@ -102,20 +98,6 @@ def _choose_columns(source: str) -> Layout:
 def _text_length(cell: object) -> int:
     is_dialogue = isinstance(cell, list) and all(isinstance(turn, dict) for turn in cell)
     return sum(map(str.isalpha, str(cell)[:2000])) if isinstance(cell, str) or is_dialogue else 0
-
-
-def _header_guesses(source: str) -> list[Layout]:
-    """The table reader finds a header by names that it is given, so offer it those of the first line."""
-    path = Path(source).expanduser()
-    if not (path.is_file() and {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes}):
-        return []
-    try:
-        with open_text(path, detect_encoding(path)) as file:
-            line = file.read(4096).strip().partition("\n")[0]
-    except (OSError, EOFError, UnicodeError, zlib.error):
-        # The reader meets the same error, and explains it.
-        return []
-    return [{"input": name} for cell in re.split(r"[,;\t|]", line) if (name := cell.strip('" \r'))]
 
 
 def _pair(example: Example) -> Pair:
