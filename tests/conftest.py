@@ -30,6 +30,7 @@ MISSING = [name for name in OPTIONAL.split() if not importlib.util.find_spec(nam
 if "hypothesis" in MISSING:
     # The other tests in a property test's file still run.
     sys.modules["hypothesis"] = sys.modules["hypothesis.strategies"] = mock.MagicMock(
+        __spec__=importlib.util.spec_from_loader("hypothesis", None),
         given=lambda *args, **kwargs: pytest.mark.skip("needs hypothesis"),
         **dict.fromkeys(("settings", "example", "seed"), lambda *args, **kwargs: lambda test: test),
     )
