@@ -14,7 +14,7 @@ from autoprec.config import AutoPrecConfig
 from autoprec.errors import AutoPrecError
 from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner, with_ranges
-from autoprec.planning.policy import Policy
+from autoprec.planning.policy import EVERYWHERE, Policy
 from autoprec.planning.profile import merge_profiles
 from autoprec.planning.scale import first_scale, fitting_scale, search_scale
 from autoprec.profiling.probe import Batch, Prober, Reference
@@ -103,7 +103,7 @@ class _Examination:
             finite = max(after) < math.inf
             plan = dataclasses.replace(plan, gradient_error=statistics.median(after)) if finite else None
 
-        widened = list(plan.policies) if plan else sorted(overflowing)
+        widened = [name for name in plan.policies if name != EVERYWHERE] if plan else sorted(overflowing)
         # An infinity also shows in modules that only receive it, and those need no entry.
         guilty = [name for name in widened if name in overflowing] or widened
         return Finding(self._dtype, verdict, error, () if verdict is Verdict.OK else (*guilty,), plan, tolerance)

@@ -12,10 +12,13 @@ from typing import Any
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.files import read_json, write_atomically
 from autoprec.planning.names import fold, role
-from autoprec.planning.policy import Policy, width
+from autoprec.planning.policy import EVERYWHERE, FORMATS, Policy, fast_format, operand_format, width
 
 PLAN_FILE = "autoprec_plan.json"
-PLAN_VERSION = 1
+PLAN_VERSION = 2
+# fp32 counts as about as fast as a plan up to this factor, if the plan takes the second factor over stock.
+_ABOUT_AS_FAST = 1.1
+_NOTICEABLE = 1.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,23 +56,59 @@ class ModelId:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """An immutable precision plan. Modules without an entry run in `dtype`."""
+class Estimate:
+    """What a forward and backward pass under a plan costs, from the kernels that one such pass launched."""
 
+    # The GPU whose peak rates gave the times.
+    card: str
+    # As multiples of stock mixed precision's time: under the plan, and with everything in fp32.
+    cost: float
+    fp32_cost: float
+    share_16bit: float
+
+    @property
+    def fp32_is_as_fast(self) -> bool:
+        """Whether the plan costs so much that the run may as well be in fp32."""
+        return self.cost > _NOTICEABLE and self.fp32_cost <= self.cost * _ABOUT_AS_FAST
+
+    def __str__(self) -> str:
+        return f"estimated time against stock: {self.cost:.2f}x, and {self.fp32_cost:.2f}x in fp32 ({self.card})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """An immutable precision plan. Modules without an entry run in `fast`."""
+
+    # The format that the run asked for.
     dtype: Policy
     model: ModelId
     entries: tuple[Entry, ...] = ()
     loss_scale: float | None = None
     gradient_error: float | None = None
     layers: tuple[Layer, ...] = dataclasses.field(default=(), repr=False)
+    estimate: Estimate | None = None
 
     @property
     def policies(self) -> dict[str, Policy]:
+        """Each entry's module and its policy."""
         return {entry.module: entry.policy for entry in self.entries}
+
+    @property
+    def fast(self) -> Policy:
+        """The format of the modules without an entry: `dtype`, unless a bf16 run has gone over to fp16."""
+        return fast_format(self.policies, self.dtype)
+
+    @property
+    def needs_scale(self) -> bool:
+        """Whether any gradient is rounded to fp16 as it comes, so that the loss has to be scaled."""
+        return Policy.FP16 in (self.dtype, *self.policies.values())
 
     @property
     def share_16bit(self) -> float | None:
         """The share of the FLOPs of all products that run in a 16-bit format; None before a profile."""
+        if self.estimate is not None:
+            return self.estimate.share_16bit
+        # No pass has run under these very entries, so go by what they say.
         policies = self.policies
         total = sum(layer.flops for layer in self.layers)
         wide = sum(x.flops for x in self.layers if policies.get(x.module, self.dtype) is Policy.FP32)
@@ -80,31 +119,39 @@ class Plan:
 
         def weight(entry: Entry) -> tuple[int, float]:
             # At one width, the reason with the higher peak is the one to show.
-            return width(entry.policy, self.dtype), entry.figures.get("peak", 0.0)
+            return width(entry.policy, fast), entry.figures.get("peak", 0.0)
 
+        fast = self.fast
         merged = {entry.module: entry for entry in self.entries}
         for entry in entries:
             old = merged.get(entry.module)
             if old is None or (old.cause != "override" and weight(entry) > weight(old)):
                 merged[entry.module] = entry
-        return dataclasses.replace(self, entries=tuple(merged.values()))
+        return self.with_entries(merged.values())
+
+    def with_entries(self, entries: Iterable[Entry]) -> Plan:
+        """This plan with other entries. Its estimate stays only if every policy does."""
+        plan = dataclasses.replace(self, entries=tuple(entries))
+        return plan if plan.policies == self.policies else dataclasses.replace(plan, estimate=None)
 
     def __str__(self) -> str:
         lines = [f"autoprec: {self._headline()}", *(f"  {line}" for line in describe(self.entries))]
         if self.gradient_error is not None:
             lines.append(f"  gradient error against fp32: {percent(self.gradient_error)}")
+        if self.estimate is not None:
+            lines.append(f"  {self.estimate}")
         return "\n".join(lines)
 
     def _headline(self) -> str:
         if self.share_16bit is None:
             return f"{self.dtype}" + ("" if self.dtype is Policy.FP32 else ", not profiled")
-        policies = self.policies
-        kept = {self.dtype, Policy.RESCALED} if self.dtype is Policy.FP16 else {self.dtype}
+        policies, fast = self.policies, self.fast
         linears = [layer for layer in self.layers if layer.linear]
-        fast = sum(policies.get(layer.module, self.dtype) in kept for layer in linears)
+        kept = sum(operand_format(policies.get(layer.module, fast), fast) is fast for layer in linears)
         scale = f", loss scale {number(self.loss_scale)}" if self.loss_scale else ""
         work = f"{math.floor(100 * self.share_16bit + 1e-9)}% of the work in 16 bits"
-        return f"{self.dtype} for {fast} of {len(linears)} linear layers ({work}){scale}"
+        name = str(fast) if fast is self.dtype else f"{fast} in place of {self.dtype}"
+        return f"{name} for {kept} of {len(linears)} linear layers ({work}){scale}"
 
     def to_dict(self) -> dict[str, Any]:
         """The saved form, described in docs/formats.md."""
@@ -116,11 +163,12 @@ class Plan:
 
     @classmethod
     def from_dict(cls, data: Any) -> Plan:
+        """The plan whose saved form is `data`, in any version so far."""
         if not isinstance(data, dict) or "version" not in data:
             raise AutoPrecError("this is not an autoprec plan: it has no version.")
-        if data["version"] != PLAN_VERSION:
+        if data["version"] not in range(1, PLAN_VERSION + 1):
             raise AutoPrecError(
-                f"the plan has format version {data['version']!r}, and this autoprec reads version "
+                f"the plan has format version {data['version']!r}, and this autoprec reads up to version "
                 f"{PLAN_VERSION}. Upgrade autoprec, or make the plan again."
             )
         try:
@@ -131,15 +179,21 @@ class Plan:
                 loss_scale=None if data.get("loss_scale") is None else _finite(data["loss_scale"]),
                 gradient_error=None if data.get("gradient_error") is None else _finite(data["gradient_error"]),
                 layers=tuple(_layer(layer) for layer in data.get("layers", ())),
+                estimate=None if data.get("estimate") is None else _estimate(data["estimate"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             problem = f"the key {error} is missing" if isinstance(error, KeyError) else error
             raise AutoPrecError(f"the plan is damaged: {problem}. Restore it, or make it again.") from None
-        if plan.dtype is Policy.RESCALED:
+        if plan.dtype not in FORMATS:
             raise AutoPrecError("the plan's dtype must be fp16, bf16 or fp32.")
+        if EVERYWHERE in plan.policies and (plan.dtype, plan.fast) != (Policy.BF16, Policy.FP16):
+            raise AutoPrecError(
+                f"the entry for {EVERYWHERE!r} can only put a bf16 plan in fp16. For a glob, use `overrides`."
+            )
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan to the file `path`."""
         write_atomically(path, json.dumps(self.to_dict(), indent=1) + "\n")
 
     @classmethod
@@ -195,6 +249,10 @@ def _entry(data: dict[str, Any]) -> Entry:
     figures = {str(key): _finite(value) for key, value in data.get("figures", {}).items()}
     cause, reason = str(data.get("cause", "override")), str(data.get("reason", "set in the plan file"))
     return Entry(str(data["module"]), _policy(data["policy"]), cause, reason, figures)
+
+
+def _estimate(data: dict[str, Any]) -> Estimate:
+    return Estimate(str(data["card"]), *(_finite(data[field.name]) for field in dataclasses.fields(Estimate)[1:]))
 
 
 def _layer(data: dict[str, Any]) -> Layer:

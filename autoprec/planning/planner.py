@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from autoprec.planning.names import role
 from autoprec.planning.plan import Entry, Layer, Plan, number
-from autoprec.planning.policy import FP16_MAX, FP16_MIN_NORMAL, Policy
+from autoprec.planning.policy import FP16_MAX, FP16_MIN_NORMAL, Policy, width
 from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Site, operation
 
 # A tensor counts as underflowing when fp16's lower end costs it more than this relative error.
@@ -22,6 +22,9 @@ _WORDS = {"bmm": "a matrix product", "mul": "a product", "add": "a sum", INPUT: 
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
+    """Widens a plan for range. Each `cover_` method returns the plan with one kind of finding dealt with."""
+
+    # A value counts as too large from fp16's largest divided by this.
     headroom: float
     allow_bf16: bool
 
@@ -30,7 +33,7 @@ class Planner:
         hot = [
             (name, site)
             for name, module in profile.items()
-            if module.leaf and module.flops and plan.dtype is Policy.FP16
+            if module.leaf and module.flops and plan.fast is Policy.FP16
             for site in (OUTPUT, INPUT)
             if self._is_hot(module, site)
         ]
@@ -41,7 +44,7 @@ class Planner:
         entries = []
         for name, module in profile.items():
             for what, values in (("output", module.output), ("weights", module.weight)):
-                if plan.dtype is Policy.FP16 and module.flops and values.underflow() > MAX_UNDERFLOW:
+                if plan.fast is Policy.FP16 and module.flops and values.underflow() > MAX_UNDERFLOW:
                     reason = f"{what} around {values.rms:.1e}; fp16 fades out below {FP16_MIN_NORMAL:.1e}"
                     entries.append(Entry(name, self.remedy(module), "underflow", reason, {"rms": values.rms}))
         return plan.widened(entries)
@@ -77,22 +80,31 @@ class Planner:
         policies = plan.policies
         entries = []
         for name, site in faults:
-            reason = f"`{operation(site)}` leaves the range of {plan.dtype}, and is finite in fp32"
+            reason = f"`{operation(site)}` leaves the range of {plan.fast}, and is finite in fp32"
             # A module that fails in fp32 was handed a broken value by its caller.
             while policies.get(name) is Policy.FP32 and (caller := profile[name].caller) is not None:
                 name = caller
-            policy = Policy.FP32 if name in policies else self.remedy(profile[name])
-            if policy is plan.dtype:
-                policy = Policy.FP32
+            # Each time that a module fails, it goes up a step.
+            old = policies.get(name, plan.fast)
+            steps = (self._forward_remedy(profile[name]), self.remedy(profile[name]), Policy.FP32)
+            steps = steps if plan.fast is Policy.FP16 else steps[1:]
+            policy = next((step for step in steps if width(step, plan.fast) > width(old, plan.fast)), Policy.FP32)
             entries.append(Entry(name, policy, "overflow", reason, {"limit": FP16_MAX}))
         return plan.widened(entries)
 
     def has_hot_operations(self, profile: Profile) -> bool:
+        """Whether any value in the profile is too large for fp16."""
         return any(self._is_hot(module, site) for module in profile.values() for site in module.peaks)
 
     def remedy(self, module: ModuleProfile) -> Policy:
-        """The cheapest policy with fp32's range."""
+        """The cheapest policy with fp32's range, for operands, results and gradients."""
         return Policy.RESCALED if module.linear else Policy.BF16 if self.allow_bf16 else Policy.FP32
+
+    def _forward_remedy(self, module: ModuleProfile) -> Policy:
+        """The cheapest policy for a module that overflows. Of a linear layer, it is often only the result."""
+        operands_fit = not self._is_hot(module, INPUT) and module.weight.peak <= FP16_MAX / self.headroom
+        result_alone = module.linear and operands_fit and self._is_hot(module, OUTPUT)
+        return Policy.FP32_RESULT if result_alone else self.remedy(module)
 
     def _is_hot(self, module: ModuleProfile, site: str) -> bool:
         return module.peaks.get(site, 0.0) > FP16_MAX / self.headroom
@@ -109,7 +121,7 @@ class Planner:
             near = f"within {self.headroom:g}x of fp16's end at" if peak <= FP16_MAX else "and fp16 ends at"
             reason = f"{what} reaches {number(peak)}, {near} {number(FP16_MAX)}"
             figures = {"peak": peak, "limit": FP16_MAX / self.headroom}
-            entries.append(Entry(name, self.remedy(profile[name]), "overflow", reason, figures))
+            entries.append(Entry(name, self._forward_remedy(profile[name]), "overflow", reason, figures))
         return entries
 
 
@@ -117,7 +129,7 @@ def with_overrides(plan: Plan, globs: Mapping[str, str], formats: Mapping[str, s
     """`plan` with each module in `globs` pinned to its glob's format."""
     pinned = [Entry(name, Policy(formats[g]), "override", f"override {g!r}") for name, g in globs.items()]
     kept = [entry for entry in plan.entries if entry.module not in globs]
-    return dataclasses.replace(plan, entries=(*kept, *pinned))
+    return plan.with_entries([*kept, *pinned])
 
 
 def with_ranges(plan: Plan, profile: Profile) -> Plan:

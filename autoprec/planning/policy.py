@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 
 FP16_MAX = 65504.0
 FP16_MIN_NORMAL = 2.0**-14
 FP16_MIN_SUBNORMAL = 2.0**-24
+
+# Stands in a plan where a module's name would. Its policy replaces the format that the run asked for.
+EVERYWHERE = "*"
 
 
 class Policy(str, enum.Enum):
     """How a module computes. Members stand in order of range and cost."""
 
     FP16 = "fp16"
+    FP32_RESULT = "fp32-result"
+    """For linear layers: a product in the fast format whose result is not rounded to it."""
+    CENTRED = "centred-keys"
+    """For attention: the fused kernel in the fast format, on keys from which their mean was taken in fp32."""
     RESCALED = "fp16-rescaled"
-    """For linear layers: an fp16 product of operands scaled by powers of two, with an fp32 result."""
+    """For linear layers: an fp16 product of operands that were scaled to fit, with an fp32 result."""
     BF16 = "bf16"
     FP32 = "fp32"
 
@@ -22,6 +30,21 @@ class Policy(str, enum.Enum):
         return self.value
 
 
+FORMATS = (Policy.FP16, Policy.BF16, Policy.FP32)
+# The policies that only a linear layer can have.
+PRODUCTS = (Policy.FP32_RESULT, Policy.RESCALED)
+
+
 def width(policy: Policy, fast: Policy) -> int:
     """Orders policies as remedies in a run whose fast format is `fast`: a plan only moves up."""
     return 0 if policy is fast else 1 + list(Policy).index(policy)
+
+
+def fast_format(policies: Mapping[str, Policy], requested: Policy) -> Policy:
+    """The format of the modules that `policies` does not name."""
+    return policies.get(EVERYWHERE, requested)
+
+
+def operand_format(policy: Policy, fast: Policy) -> Policy:
+    """The format in which a module under `policy` multiplies."""
+    return policy if policy in FORMATS else Policy.FP16 if policy is Policy.RESCALED else fast

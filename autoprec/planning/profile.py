@@ -25,6 +25,7 @@ class Range:
     samples: int = 0
 
     def merge(self, other: Range) -> Range:
+        """The range of both tensors together."""
         histogram = Counter(self.histogram) + Counter(other.histogram)
         return Range(
             max(self.peak, other.peak),
@@ -57,6 +58,23 @@ class Range:
         return min(1.0, math.sqrt(lost / self.samples) / (self.rms * scale))
 
 
+@dataclasses.dataclass(frozen=True, order=True)
+class Work:
+    """How much data one module handles in a forward pass, in elements, over all its calls."""
+
+    calls: int = 0
+    inputs: int = 0
+    outputs: int = 0
+    # The most vectors that one call has given it: for a language model, the tokens of the batch.
+    rows: int = 0
+    weights: int = 0
+    trained: bool = False
+    # What its own operations write.
+    moved: int = 0
+    # The keys that it hands to a fused attention kernel.
+    keys: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class ModuleProfile:
     """One module in fp32. A site is one of its own operations, as "mul#2", or INPUT or OUTPUT."""
@@ -77,12 +95,14 @@ class ModuleProfile:
     weight_gradient_peak: float = 0.0
     # An estimate of |gradient * output|: how far rounding the output moves the loss.
     sensitivity: float = 0.0
+    work: Work = Work()
 
     @property
     def gradient_peak(self) -> float:
         return max(self.gradient.peak, self.input_gradient.peak, self.weight_gradient_peak)
 
     def merge(self, other: ModuleProfile) -> ModuleProfile:
+        """The same module over two batches, or on two ranks."""
         sites = {**self.peaks, **other.peaks}
         return dataclasses.replace(
             self,
@@ -94,6 +114,7 @@ class ModuleProfile:
             input_gradient=self.input_gradient.merge(other.input_gradient),
             weight_gradient_peak=max(self.weight_gradient_peak, other.weight_gradient_peak),
             sensitivity=max(self.sensitivity, other.sensitivity),
+            work=max(self.work, other.work),
         )
 
 
@@ -105,6 +126,7 @@ Site = tuple[str, str]
 
 
 def merge_profiles(profiles: list[Profile]) -> Profile:
+    """One profile that holds the extremes of all."""
     merged: dict[str, ModuleProfile] = {}
     for profile in profiles:
         for name, module in profile.items():

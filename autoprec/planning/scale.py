@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from autoprec.planning.plan import Entry, Plan, number
 from autoprec.planning.planner import MAX_UNDERFLOW, Planner
-from autoprec.planning.policy import FP16_MAX, Policy
+from autoprec.planning.policy import FP16_MAX, Policy, operand_format
 from autoprec.planning.profile import ModuleProfile, Profile
 
 EXPONENTS = range(-24, 61)
@@ -81,20 +81,24 @@ def search_scale(peak_at: Callable[[float], float], scale: float, tries: int, ma
 
 
 def _in_fp16(plan: Plan, profile: Profile) -> dict[str, ModuleProfile]:
-    policies = plan.policies
-    return {
-        name: module
-        for name, module in profile.items()
-        if module.flops and module.gradient_peak and policies.get(name, plan.dtype) is Policy.FP16
-    }
+    """The modules whose gradients are rounded to fp16 as they come. A rescaled layer takes any magnitude."""
+    policies, fast = plan.policies, plan.fast
+
+    def rounds(policy: Policy) -> bool:
+        return policy is not Policy.RESCALED and operand_format(policy, fast) is Policy.FP16
+
+    return {name: m for name, m in profile.items() if m.flops and m.gradient_peak and rounds(policies.get(name, fast))}
 
 
 def _highest(peak: float, headroom: float) -> int:
+    """The exponent of the largest scale under which a gradient of `peak` fits."""
     exponent = math.floor(math.log2(FP16_MAX / (headroom * _SPARE * peak)))
     return min(max(exponent, EXPONENTS[0]), EXPONENTS[-1])
 
 
 def _lowest(module: ModuleProfile) -> int:
+    """The exponent of the smallest scale under which the module's gradients do not underflow."""
+
     def survives(exponent: int) -> bool:
         ranges = (module.gradient, module.input_gradient)
         return all(values.underflow(2.0**exponent) <= MAX_UNDERFLOW for values in ranges)

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Site, merge_profiles
 from autoprec.profiling.conditions import alike_in_any_dtype, true_fp32
+from autoprec.profiling.meter import Meter
 from autoprec.profiling.ranges import RangeRecorder
 from autoprec.profiling.sketch import distance, sketch
 from autoprec.profiling.trace import Trace, is_overflow_error
@@ -53,6 +55,7 @@ class Trial:
     finite: bool
     error: float
     in_fp16: Sequence[Site] = ()
+    usage: Usage | None = None
 
 
 def is_broken(outputs: Any, device: torch.device) -> torch.Tensor:
@@ -84,15 +87,24 @@ class Prober:
         return self._reference(batch, sensitivity, recompute=True, offload=True)
 
     def trial(
-        self, batch: Batch, reference: Reference, policies: Mapping[str, Policy], scale: float, traced: bool
+        self,
+        batch: Batch,
+        reference: Reference,
+        policies: Mapping[str, Policy],
+        scale: float,
+        traced: bool,
+        costs: Costs | None = None,
     ) -> Trial:
+        """`traced` notes the sites that run in fp16. With `costs`, the pass's kernels are added up too."""
         trace = Trace()
+        meter = Meter(costs, self.models.named_parameters().values()) if costs else None
         with self._quietly(), self.models.trying(policies, measuring=True):
             try:
-                with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
-                    outputs = batch.run()
+                with meter.running() if meter else _NOTHING:
+                    with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
+                        outputs = batch.run()
+                    self._backward(batch, outputs, scale)
                 broken = is_broken(outputs, self.ranks.device) | bool(trace.refused)
-                self._backward(batch, outputs, scale)
             except RuntimeError as error:
                 if not is_overflow_error(error):
                     raise
@@ -101,7 +113,8 @@ class Prober:
         failed, apart, size = self.ranks.mean([broken, *distance(gradients, reference.gradients)])
         finite = not failed and math.isfinite(apart)
         in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
-        return Trial(finite, (math.sqrt(apart / size) if size else 0.0) if finite else math.inf, in_fp16)
+        usage = self.ranks.gather(meter.usage)[0] if meter else None
+        return Trial(finite, (math.sqrt(apart / size) if size else 0.0) if finite else math.inf, in_fp16, usage)
 
     def sites_in_fp16(self, batch: Batch, policies: Mapping[str, Policy]) -> list[Site]:
         return self._union(list(self._traced(batch, policies, Trace()).in_fp16))

@@ -7,20 +7,20 @@ import dataclasses
 import functools
 import math
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Range, Site
+from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Range, Site, Work
 from autoprec.profiling.ledger import Ledger
+from autoprec.profiling.meter import is_fused_attention, product_flops
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.fp32 import InFp32, computes, is_sharded, run_in_fp32
 from autoprec.runtime.linear import linear_kind
 from autoprec.runtime.tensors import HALVES, floats, local
-
-_MATRIX_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "grouped_mm_fallback"}
 
 
 @dataclasses.dataclass
@@ -31,6 +31,8 @@ class _Record:
     caller: str | None
     leaf: bool = True
     flops: float = 0.0
+    # The counts that make up its `Work`.
+    work: Counter[str] = dataclasses.field(default_factory=Counter)
     # Under reentrant checkpointing a module has a graph only when it runs again.
     ran_without_graph: bool = False
     ranges: dict[str, list[int]] = dataclasses.field(default_factory=dict)
@@ -39,6 +41,8 @@ class _Record:
 
 
 class RangeRecorder(InFp32, Tracker):
+    """Runs a pass in fp32 and builds its profile. `sensitivity` adds the scores that a search ranks by."""
+
     def __init__(self, sensitivity: bool = False) -> None:
         InFp32.__init__(self)
         Tracker.__init__(self)
@@ -61,7 +65,9 @@ class RangeRecorder(InFp32, Tracker):
             site = call.site(func)
             result = next(floats(output), None)
             if result is not None:
-                self._records[call.name].flops += _flops(func, args, result)
+                record = self._records[call.name]
+                record.flops += product_flops(func, args, result)
+                record.work.update(moved=result.numel(), keys=args[1].numel() if is_fused_attention(func) else 0)
                 if not linear_kind(call.module):
                     self._sites.append(((call.name, site), self.ledger.add_extent(result)))
         return output
@@ -82,7 +88,11 @@ class RangeRecorder(InFp32, Tracker):
         if result is None:
             return
         weighted = record.leaf and bool(record.flops or call.module._parameters)
-        source = next(floats((call.args, call.kwargs)), None) if weighted and record.flops else None
+        first = next(floats((call.args, call.kwargs)), None)
+        source = first if weighted and record.flops else None
+        if self.in_forward:
+            record.work.update(calls=1, inputs=0 if first is None else first.numel(), outputs=result.numel())
+            record.work["rows"] = max(record.work["rows"], math.prod(result.shape[:-1]))
         with self._aside():
             if self.in_forward:
                 record.ran_without_graph |= not torch.is_grad_enabled()
@@ -124,11 +134,14 @@ class RangeRecorder(InFp32, Tracker):
             for field, tickets in record.ranges.items()
         }
         scores = [self.ledger.value(ticket) for ticket in record.sensitivities]
+        weights = list(record.module.parameters(recurse=False))
+        trained = any(weight.requires_grad for weight in weights)
         return ModuleProfile(
             caller=record.caller,
             linear=linear_kind(record.module) is not None,
             leaf=record.leaf,
-            has_16bit_weights=any(w.dtype in HALVES for w in record.module.parameters(recurse=False)),
+            has_16bit_weights=any(w.dtype in HALVES for w in weights),
+            work=Work(**record.work, weights=sum(weight.numel() for weight in weights), trained=trained),
             flops=record.flops,
             peaks=peaks,
             nonfinite=frozenset(nonfinite),
@@ -171,12 +184,3 @@ class _Marginals:
         tokens = torch.linalg.vector_norm(self.tokens / self.norm * other.tokens)
         result: torch.Tensor = tokens * torch.linalg.vector_norm(self.features * (other.features / other.norm))
         return result
-
-
-def _flops(func: Any, args: Any, output: torch.Tensor) -> float:
-    name = func.overloadpacket.__name__
-    if name in _MATRIX_PRODUCTS:
-        return 2.0 * output.numel() * int(args[1 if "add" in name else 0].shape[-1])
-    if name == "convolution":
-        return 2.0 * output.numel() * math.prod(args[1].shape[1:])
-    return 4.0 * output.numel() * int(args[1].shape[-2]) if name.startswith("_scaled_dot_product") else 0.0

@@ -78,8 +78,8 @@ def _ranges(plan: Plan) -> Iterator[Markup]:
     if not plan.layers:
         yield tag("p", "This plan holds no ranges: no batch was profiled.", class_="soft")
         return
-    widened = {name: policy.value for name, policy in plan.policies.items() if policy is not plan.dtype}
-    keys = [_key("fast", plan.dtype.value), *(_key(p.value) for p in Policy if p.value in widened.values())]
+    widened = {name: policy.value for name, policy in plan.policies.items() if policy is not plan.fast}
+    keys = [_key("fast", plan.fast.value), *(_key(p.value) for p in Policy if p.value in widened.values())]
     meaning = "Modules in running order. A bar spans the 10th percentile to the peak magnitude, in fp32."
     yield tag("p", *keys, meaning, class_="soft")
     scale = plan.loss_scale or 1.0
@@ -118,6 +118,8 @@ def _range_table(layers: Sequence[Layer]) -> Markup:
 def _plan(plan: Plan) -> Iterator[Markup]:
     error = "" if plan.gradient_error is None else f" Gradient error against fp32: {percent(plan.gradient_error)}."
     yield tag("p", f"{plan_headline(plan)}.{error}")
+    if plan.estimate is not None:
+        yield tag("p", f"The {plan.estimate}.", class_="soft")
     groups: dict[tuple[str, Policy, str], list[Entry]] = {}
     # The entry with the largest figure speaks for its group.
     for entry in sorted(plan.entries, key=lambda entry: max(entry.figures.values(), default=0.0), reverse=True):

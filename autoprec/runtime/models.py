@@ -15,11 +15,10 @@ from torch import nn
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.planning.names import OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
-from autoprec.planning.policy import Policy
+from autoprec.planning.policy import EVERYWHERE, PRODUCTS, Policy, fast_format
 from autoprec.runtime import regions
 from autoprec.runtime.linear import linear_kind
-from autoprec.runtime.rehearsal import rehearsal
-from autoprec.runtime.tensors import DTYPES
+from autoprec.runtime.resolver import is_collection
 
 # torch.compile and checkpoint wrappers come and go, so their part of a name is left out.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
@@ -64,7 +63,7 @@ def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     return {
         ".".join(part for part in name.split(".") if part not in _WRAPPERS): module
         for name, module in model.named_modules(prefix=prefix)
-        if module is model or not regions.is_collection(module)
+        if module is model or not is_collection(module)
     }
 
 
@@ -82,6 +81,8 @@ class Models:
         self.policies: Mapping[str, Policy] = {}
         # Configs that were taken off FlashAttention, with what they had.
         self._flash: list[tuple[Any, str]] = []
+        # The open blocks of `rehearsal`, outermost first.
+        self._blocks: list[contextlib.ExitStack] = []
         if model is not None:
             self.add(model, Role.TRAINED)
 
@@ -157,11 +158,16 @@ class Models:
             getattr(root, "set_requires_gradient_sync", bool)(True)
 
     def apply(self, policies: Mapping[str, Policy], briefly: bool = False) -> None:
-        self.policies = policies
+        before, self.policies = self.precision, policies
+        self.precision = _under(before, policies)
+        if self._blocks and not briefly and self.precision != before:
+            # The backward pass of the step under way needs the new plan's conditions too.
+            self._blocks[0].enter_context(regions.conditions(self.precision))
         by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
         for model in self.all:
             regions.install(model, by_module, self.precision, briefly)
-        wide_attention = any(p is Policy.FP32 and hasattr(module, "is_causal") for module, p in by_module.items())
+        on_sdpa = (Policy.FP32, Policy.CENTRED)
+        wide_attention = any(p in on_sdpa and hasattr(module, "is_causal") for module, p in by_module.items())
         self._avoid_flash(wide_attention or self.precision.measuring or self.precision.fast is Policy.FP32)
 
     @contextlib.contextmanager
@@ -170,7 +176,9 @@ class Models:
         try:
             self.precision = dataclasses.replace(precision, **changes)
             self.apply(policies, briefly=True)
-            yield
+            # A plan on trial may bring another format than the one in force.
+            with regions.conditions(self.precision) if policies else contextlib.nullcontext():
+                yield
         finally:
             self.precision = precision
             self.apply(before)
@@ -186,8 +194,16 @@ class Models:
     def no_autocast(self) -> torch.autocast:
         return regions.autocast(self.precision, Policy.FP32)
 
-    def rehearsal(self) -> contextlib.AbstractContextManager[None]:
-        return rehearsal(self.precision.device_type, DTYPES[self.precision.fast])
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Surrounds passes with the process-wide settings that they need, even if the plan changes meanwhile."""
+        with contextlib.ExitStack() as block:
+            block.enter_context(regions.conditions(self.precision))
+            self._blocks.append(block)
+            try:
+                yield
+            finally:
+                self._blocks.remove(block)
 
     def identity(self) -> ModelId:
         """The same for a model with and without adapters, quantization or a resized vocabulary."""
@@ -205,9 +221,9 @@ class Models:
         entries = {}
         for entry in sorted(plan.entries, key=lambda entry: entry.module.count(".")):
             name = entry.module
-            if name not in self.modules or entry.policy is Policy.RESCALED:
+            if name not in self.modules or entry.policy in PRODUCTS:
                 name = innermost.get(bare(name), name)
-            if name in self.modules or name.startswith(OTHER_MODEL):
+            if name in self.modules or name == EVERYWHERE or name.startswith(OTHER_MODEL):
                 entries[name] = dataclasses.replace(entry, module=name)
             elif not is_adapter(name):
                 raise AutoPrecError(
@@ -240,3 +256,17 @@ class Models:
     def _innermost(self) -> dict[str, str]:
         """For each bare name, the module that does its work: a PEFT layer's base layer, say."""
         return {bare(name): name for name in self.modules}
+
+
+def _under(precision: regions.RunPrecision, policies: Mapping[str, Policy]) -> regions.RunPrecision:
+    """`precision` with the fast format that `policies` call for. An fp32 pass stays one."""
+    if precision.fast is Policy.FP32:
+        return precision
+    requested = precision.requested or precision.fast
+    fast = fast_format(policies, requested)
+    return dataclasses.replace(
+        precision,
+        fast=fast,
+        requested=None if fast is requested else requested,
+        has_fp32_modules=Policy.FP32 in policies.values(),
+    )

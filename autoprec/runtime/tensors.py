@@ -14,7 +14,6 @@ from autoprec.planning.policy import Policy
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = {
     Policy.FP16: torch.float16,
-    Policy.RESCALED: torch.float16,
     Policy.BF16: torch.bfloat16,
     Policy.FP32: torch.float32,
 }
@@ -85,6 +84,28 @@ def to_host(tensors: Sequence[torch.Tensor]) -> list[float]:
         return []
     device = next((t.device for t in tensors if t.device.type != "cpu"), tensors[0].device)
     return torch.stack([t.detach().reshape(()).to(device, torch.float32) for t in tensors]).tolist()
+
+
+def with_values(source: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A tensor that holds `values` and hands its gradient to `source`. It launches no kernel."""
+    result: torch.Tensor = _WithValues.apply(source, values)
+    return result
+
+
+class _WithValues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient, None
+
+
+def is_transformed() -> bool:
+    """Whether `vmap`, `jacrev`, forward-mode differentiation or the like is at work. They need plain operations."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def _is_record(value: Any) -> bool:

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
 from torch import nn
+
+
+def forward_slot(module: nn.Module) -> str:
+    """The attribute to wrap so as to see every call of `module`.
+
+    Under `device_map`, accelerate's hook brings the weights to the device and then calls `_old_forward`.
+    That is the better place, unless another library has since put its own `forward` in front of the hook.
+    """
+    hooked = "_old_forward" in vars(module) and isinstance(vars(module).get("forward"), functools.partial)
+    return "_old_forward" if hooked else "forward"
 
 
 class Wrapper:
@@ -18,8 +29,7 @@ class Wrapper:
     def __init__(self, module: nn.Module, method: str = "forward") -> None:
         self.module = module
         self.method = method
-        # Under `device_map`, go inside accelerate's hook, which first brings the weights to the device.
-        self.slot = "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
+        self.slot = forward_slot(module) if method == "forward" else method
         self.inner = vars(module).get(self.slot)
         vars(module)[self.slot] = self
 
@@ -33,11 +43,13 @@ class Wrapper:
 
     @property
     def is_outermost(self) -> bool:
-        return vars(self.module).get(self.slot) is self
+        """Whether every call of the method still comes here before any other wrapper."""
+        bypassed = self.method == "forward" and self.slot != forward_slot(self.module)
+        return vars(self.module).get(self.slot) is self and not bypassed
 
     def remove(self) -> None:
         """Take this wrapper off, unless something else has wrapped it since."""
-        if not self.is_outermost:
+        if vars(self.module).get(self.slot) is not self:
             return
         if self.inner is None:
             del vars(self.module)[self.slot]

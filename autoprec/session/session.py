@@ -136,7 +136,7 @@ class Session:
     def place_plan(self, plan: Plan | None = None, training: bool = False) -> None:
         """Fit the plan to the models' names, which shows mistakes in the settings. It does not touch the models."""
         plan = self._tuner.plan = self._placement.place(plan or self.plan, self.models, training)
-        self.scale.scaling = Policy.FP16 in (plan.dtype, *plan.policies.values())
+        self.scale.scaling = plan.needs_scale
 
     def audit(self) -> None:
         """The checks that need no batch. The first batch runs them anyway, but they may add to an optimizer, so

@@ -6,37 +6,24 @@ import dataclasses
 import math
 import statistics
 
-import torch
-
 from autoprec.config import AutoPrecConfig
-from autoprec.errors import name_some
-from autoprec.planning.plan import Plan, describe, number, percent
+from autoprec.planning.plan import Plan, describe, percent
 from autoprec.planning.planner import Planner, with_ranges
-from autoprec.planning.policy import Policy
+from autoprec.planning.policy import EVERYWHERE
 from autoprec.planning.profile import Profile
-from autoprec.planning.scale import MIN_SCALE, SCALE_STEP, first_scale, fitting_scale
-from autoprec.planning.search import Search
+from autoprec.planning.scale import first_scale, fitting_scale
 from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
 from autoprec.session.progress import Progress
+from autoprec.session.trials import Fit, Trials
 
-# Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
-_ROUNDS = 12
 # Trials for one search, and for all searches of a run.
 _SEARCH_TRIALS = 11
 _ALL_TRIALS = 20
 # Multiples of the tolerance: an error above the first is no erratic batch, and one below the second is safe.
 _OUTLIER = 1.25
 _COMFORTABLE = 0.25
-
-
-@dataclasses.dataclass(frozen=True)
-class Fit:
-    scale: float
-    error: float = math.inf
-    # Why the batch still overflows, if it does.
-    obstacle: str | None = None
 
 
 class Tuner:
@@ -61,7 +48,7 @@ class Tuner:
             if fit.obstacle is not None:
                 raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.obstacle}")
             if self._config.tolerance is not None:
-                self._verify(prober, batch, reference, fit, self._config.tolerance)
+                fit = self._verify(prober, batch, reference, fit, self._config.tolerance)
             scale = fit.scale
         if true_loss:
             self.set_scale(fitting_scale(self.plan, reference.profile, scale, self._planner.headroom))
@@ -79,43 +66,17 @@ class Tuner:
     def fit(self, prober: Prober, batch: Batch, reference: Reference, scale: float, calibrate: bool) -> Fit:
         """Widen the plan until `batch` is within range, and find a scale for it: at most `scale`, unless
         this is the batch to `calibrate` on."""
-        planner, profile = self._planner, reference.profile
-        plan = planner.cover_products(self.plan, profile)
-        # Only once: a LoRA matrix passes through tiny values on its way from zero.
-        if calibrate:
-            plan = planner.cover_underflow(plan, profile)
-        if self._scaler.scaling and calibrate:
-            plan, scale = first_scale(plan, profile, planner)
-        obstacle: str | None = "no plan that was tried keeps its values finite. Train in fp32."
-        error = math.inf
-        for _ in range(_ROUNDS):
-            if self._scaler.scaling:
-                scale = fitting_scale(plan, profile, scale, planner.headroom)
-            trial = prober.trial(batch, reference, plan.policies, scale, traced=True)
-            wider = planner.cover_operations(plan, profile, trial.in_fp16)
-            if wider == plan and trial.finite:
-                error, obstacle = trial.error, None
-                break
-            if wider == plan:
-                faults = prober.faults(batch, profile, plan.policies)
-                wider = planner.cover_faults(plan, profile, faults)
-                if wider == plan and faults:
-                    obstacle = _obstacle(plan, [name for name, _ in faults])
-                    break
-                if not faults and not (self._scaler.scaling and scale > MIN_SCALE):
-                    break
-                scale = scale if faults else max(scale / SCALE_STEP, MIN_SCALE)
-            plan = wider
+        fit = Trials(prober, batch, reference, self._planner).within_range(self.plan, scale, calibrate)
         self.progress.profiled = True
-        self.adopt(prober, with_ranges(plan, profile))
-        return Fit(scale, error, obstacle)
+        self.adopt(prober, fit.plan)
+        return fit
 
     def repair(self, prober: Prober, batch: Batch, reference: Reference) -> Fit:
         """For a batch that has failed. Only a forward overflow widens the plan."""
         profile, scale = reference.profile, self._scaler.get_scale()
         if not prober.faults(batch, profile, self.plan.policies):
             headroom = self._planner.headroom
-            return Fit(fitting_scale(self.plan, profile, scale, headroom) if self._scaler.scaling else scale)
+            return Fit(self.plan, fitting_scale(self.plan, profile, scale, headroom) if self._scaler.scaling else scale)
         before = self.plan.policies
         fit = self.fit(prober, batch, reference, scale, calibrate=False)
         if self.plan.policies == before and fit.obstacle is None:
@@ -125,6 +86,7 @@ class Tuner:
         return fit
 
     def adopt(self, prober: Prober, plan: Plan) -> None:
+        """Put `plan` in force. After warm-up, say what it adds."""
         before = self.plan.policies
         added = [entry for entry in plan.entries if entry.policy is not before.get(entry.module)]
         self.plan = plan
@@ -173,18 +135,21 @@ class Tuner:
         wide = [profile[e.module] for e in self.plan.entries if e.cause == "overflow" and e.module in profile]
         return bool(self.progress.trials_used) or any(module.flops and not module.leaf for module in wide)
 
-    def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> None:
+    def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> Fit:
+        """Judge the error of `fit`, and search if it is too large. Returns how the batch fares in the end."""
         progress = self.progress
         errors = [*progress.errors, fit.error]
         # One batch can be erratic, so the median decides, unless the model has shown itself to be sensitive.
         sensitive = self._is_sensitive(reference.profile)
         judged = max(statistics.median_low(errors), fit.error / _OUTLIER if sensitive else 0.0)
         if min(judged, fit.error) > tolerance and progress.trials_used < _ALL_TRIALS:
-            errors = [self._search(prober, batch, reference, fit, tolerance)]
+            fit = self._search(prober, batch, reference, fit, tolerance)
+            errors = [fit.error]
         progress.errors = errors
         self.plan = dataclasses.replace(self.plan, gradient_error=statistics.median(errors))
+        return fit
 
-    def _search(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> float:
+    def _search(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> Fit:
         progress = self.progress
         budget = min(_SEARCH_TRIALS, _ALL_TRIALS - progress.trials_used)
         self._journal.note(
@@ -193,28 +158,33 @@ class Tuner:
             f"{percent(tolerance)}. Looking for the modules to widen, in at most {budget} trials.",
             error=fit.error,
         )
-        profile = prober.reference(batch, sensitivity=True).profile
         with self._journal.progress("searching", budget) as bar:
 
-            def measure(plan: Plan) -> float:
-                try:
-                    error = prober.trial(batch, reference, plan.policies, fit.scale, traced=False).error
-                except torch.OutOfMemoryError:
-                    # Such a plan could not train either. Other ranks, though, would be left waiting.
-                    if prober.ranks.size > 1:
-                        raise
-                    error = math.inf
+            def on_trial(error: float) -> None:
                 progress.trials_used += 1
                 bar.set_postfix_str(f"error {percent(error)}", refresh=False)
                 bar.update()
-                return error
 
-            plan, error = Search(self.plan, profile, measure, budget).run(fit.error, tolerance)
-        self.adopt(prober, with_ranges(plan, profile))
-        if error > tolerance:
+            fit = Trials(prober, batch, reference, self._planner).within_tolerance(fit, tolerance, budget, on_trial)
+        if fit.plan.fast is not self.plan.fast:
+            self._go_over_to_fp16(fit)
+        self.adopt(prober, fit.plan)
+        if fit.error > tolerance:
             # Further searches would meet the same limit.
             progress.trials_used = _ALL_TRIALS
-        return error
+        return fit
+
+    def _go_over_to_fp16(self, fit: Fit) -> None:
+        self._scaler.scaling = True
+        self._scaler.calibrate(fit.scale)
+        # That scale may be a stand-in loss's, so warm-up measures it again.
+        if self.progress.warmup_left:
+            self.progress.calibrated = False
+        reason = next(entry.reason for entry in fit.plan.entries if entry.module == EVERYWHERE)
+        self._journal.note(
+            "format",
+            f"{reason}. The run goes on in fp16 with a loss scale, which has three more bits at the same speed.",
+        )
 
     def close_measured_step(self) -> None:
         if self.progress.warmup_left:
@@ -223,6 +193,7 @@ class Tuner:
                 self.show_plan()
 
     def show_plan(self) -> None:
+        """Print and save the plan, and warn if it is inexact or slow."""
         error, tolerance = self.plan.gradient_error, self._config.tolerance
         self._journal.note("plan", str(self.plan), gradient_error=error, share_16bit=self.plan.share_16bit)
         self._journal.save_plan(self.plan)
@@ -234,14 +205,9 @@ class Tuner:
                 "`overrides`, or set dtype to fp32.",
                 error=error,
             )
-
-
-def _obstacle(plan: Plan, modules: list[str]) -> str:
-    pinned = {entry.module: entry for entry in plan.entries if entry.cause == "override"}
-    for name in modules:
-        if name in pinned and pinned[name].policy is not Policy.FP32:
-            return (
-                f"{name or 'the model'} overflows {pinned[name].policy}, where the {pinned[name].reason} "
-                f"keeps it (fp16 ends at {number(65504)}). Remove that override, or set it to fp32."
+        if self.plan.estimate and self.plan.estimate.fp32_is_as_fast:
+            self._journal.warn(
+                "slow",
+                f"fp32 would be about as fast as this plan. The {self.plan.estimate}. "
+                "If memory allows, set dtype to fp32.",
             )
-    return f"{name_some(list(dict.fromkeys(modules)))} overflow under every policy. Train in fp32."

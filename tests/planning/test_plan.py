@@ -25,7 +25,7 @@ def plan_of(model, **config):
 
 def test_a_plan_prints_its_reasons_and_survives_a_round_trip(tmp_path):
     plan = plan_of(cases.mt5())
-    assert re.search(rf"{WO} +fp16-rescaled +output reaches [\d,]+, and fp16 ends at 65,504", str(plan))
+    assert re.search(rf"{WO} +fp32-result +output reaches [\d,]+, and fp16 ends at 65,504", str(plan))
     assert "gradient error against fp32: 0." in str(plan)
     plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == plan
@@ -49,7 +49,7 @@ def test_a_saved_plan_serves_inference_with_or_without_adapters(target, tmp_path
     engine = AutoPrec(model, config={"plan": tmp_path / "plan.json"})
     with torch.inference_mode():
         found = model(**BATCH).logits.float()
-    assert Policy.RESCALED in engine.plan.policies.values()
+    assert Policy.FP32_RESULT in engine.plan.policies.values()
     engine.remove()
     with torch.no_grad():
         stock, exact = model(**BATCH).logits.float(), model.float()(**BATCH).logits
@@ -81,7 +81,7 @@ def test_a_plan_for_another_model_is_refused():
     [
         ("{", "not valid JSON"),
         ("{}", "no version"),
-        ('{"version": 2}', "Upgrade autoprec"),
+        ('{"version": 3}', "Upgrade autoprec"),
         ('{"version": 1}', "'dtype' is missing"),
         ('{"version": 1, "dtype": "fp61"}', "Did you mean 'fp16'"),
         ("[" * 100_000, "nested deeper"),

@@ -31,7 +31,7 @@ def test_the_search_widens_little_and_holds_on_later_batches(dtype, offset, devi
     assert 0.1 < stock_error(model, BATCHES[0], dtype=torch.float16 if dtype == "fp16" else torch.bfloat16) < 10
     found, engine = autoprec_errors(model, BATCHES, dtype=dtype)
     assert_like_fp32(found)
-    assert engine.plan.policies["transformer.h.2.attn"] is Policy.FP32
+    assert engine.plan.policies["transformer.h.2.attn"] is Policy.CENTRED
     assert engine.plan.share_16bit > 0.85
     assert engine.plan.gradient_error == pytest.approx(sorted(found[:3])[1], rel=0.5)
     assert "Looking for the modules to widen" in said()

@@ -1,0 +1,138 @@
+"""What a policy costs in time. Every figure here is an estimate from a data sheet's peak rates.
+
+A kernel takes the longest of three times: its launch, moving its bytes, and doing its FLOPs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from autoprec.planning.policy import Policy, fast_format
+from autoprec.planning.profile import Profile, Work
+
+LAUNCH_SECONDS = 5e-6
+# A CPU rehearses on small batches what a GPU will run on large ones, of at least this many tokens.
+GPU_TOKENS = 4096
+# Bytes that a cast between 16 bits and fp32 moves for each element.
+CAST_BYTES = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """A GPU's peak rates, per second."""
+
+    name: str
+    flops_16bit: float
+    flops_fp32: float
+    bandwidth: float
+
+    def seconds(self, moved: float, flops: float = 0.0, fp32: bool = False) -> float:
+        """The time of one kernel that moves so many bytes and does so many FLOPs in products."""
+        return max(LAUNCH_SECONDS, moved / self.bandwidth, flops / (self.flops_fp32 if fp32 else self.flops_16bit))
+
+
+T4 = Card("T4", 65e12, 8.1e12, 320e9)
+A100 = Card("A100", 312e12, 19.5e12, 1555e9)
+# One card stands for each CUDA capability. Only the ratios between its rates matter to a plan.
+_CARDS = {
+    (0, 0): Card("P100", 9.3e12, 9.3e12, 732e9),
+    (7, 0): Card("V100", 125e12, 15.7e12, 900e9),
+    (7, 5): T4,
+    (8, 0): A100,
+    (8, 6): Card("A10", 125e12, 31.2e12, 600e9),
+    (8, 9): Card("L4", 121e12, 30.3e12, 300e9),
+    (9, 0): Card("H100", 989e12, 67e12, 3350e9),
+}
+
+
+def card_of(capability: tuple[int, int]) -> Card:
+    """The newest listed card that is no newer than `capability`."""
+    return _CARDS[max(known for known in _CARDS if known <= capability)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """One forward and backward pass, added up over the kernels that it really launched."""
+
+    seconds: float = 0.0
+    # What stock would take on top: for casts that autoprec leaves out, and for experts that it leaves in fp32.
+    spared_seconds: float = 0.0
+    # The same pass with everything in fp32, and with everything in 16 bits. Neither has any cast.
+    fp32_seconds: float = 0.0
+    half_seconds: float = 0.0
+    flops: float = 0.0
+    flops_16bit: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Predicts what a policy adds to a step of the profiled batch, before any pass has run under it."""
+
+    card: Card
+    profile: Profile
+    # How many times larger a real batch is than the profiled one.
+    growth: float = 1.0
+
+    @classmethod
+    def in_rehearsal(cls, profile: Profile) -> Costs:
+        """For a CPU, which stands in for a T4."""
+        tokens = max((module.work.rows for module in profile.values() if module.linear), default=0)
+        return cls(T4, profile, max(1.0, GPU_TOKENS / tokens) if tokens else 1.0)
+
+    def of_plan(self, policies: Mapping[str, Policy], requested: Policy) -> float:
+        """The seconds that `policies` add to a step."""
+        fast = fast_format(policies, requested)
+        return sum(self.added(name, p) for name, p in policies.items() if name in self.profile and p is not fast)
+
+    def share(self, name: str, policy: Policy, step_seconds: float) -> float:
+        """What a search counts for a policy: the share that it adds to a step of this length.
+
+        A small model only waits for launches, and fp32 would seem free. It still takes memory, and time on a
+        larger batch, so it counts for no less than the module's share of all FLOPs.
+        """
+        least = self.profile[name].flops / (self._flops or 1.0) if policy is Policy.FP32 else 0.0
+        return max(self.added(name, policy) / step_seconds if step_seconds else 0.0, least)
+
+    def added(self, name: str, policy: Policy) -> float:
+        """The seconds that a step takes longer with the module `name` under `policy` than in the fast format."""
+        module = self.profile[name]
+        work, flops = module.work, module.flops * self.growth
+        if policy is Policy.CENTRED:
+            return self._passes(work, work.keys, 4, 8)
+        if module.linear:
+            seconds = self._linear(name, work, policy)
+        else:
+            # Casts at its borders, and in fp32 twice the bytes for each of its operations, forward and backward.
+            seconds = self._passes(work, work.inputs + work.outputs, *[CAST_BYTES] * 4)
+            seconds += 4 * work.moved * self.growth / self.card.bandwidth * (policy is Policy.FP32)
+        if policy is Policy.FP32:
+            # Backward has a product for each operand that needs a gradient.
+            products = 2 if module.linear and not work.trained else 3
+            seconds += products * flops * (1 / self.card.flops_fp32 - 1 / self.card.flops_16bit)
+        return seconds
+
+    @functools.cached_property
+    def _flops(self) -> float:
+        return sum(module.flops for module in self.profile.values())
+
+    @functools.cached_property
+    def _last_layer(self) -> str:
+        return [name for name, module in self.profile.items() if module.linear][-1]
+
+    def _linear(self, name: str, work: Work, policy: Policy) -> float:
+        # The last layer's result goes to a loss, which wants it in fp32 anyway. Any other must be cast back.
+        last = name == self._last_layer
+        seconds = LAUNCH_SECONDS if last else self._passes(work, work.outputs, CAST_BYTES, CAST_BYTES)
+        if policy is Policy.RESCALED:
+            # A pass to find each operand's peak, a pass to scale each result back, and the units' arithmetic.
+            weights = work.weights / self.growth
+            seconds += self._passes(work, work.inputs, 4, 8) + self._passes(work, work.outputs, 4, 8)
+            seconds += self._passes(work, weights, 4, 8) * work.trained + 6 * work.calls * LAUNCH_SECONDS
+        return seconds
+
+    def _passes(self, work: Work, elements: float, *bytes_each: float) -> float:
+        """The time of one kernel for each of `bytes_each`, in every call of a module."""
+        calls = max(work.calls, 1)
+        return calls * sum(self.card.seconds(size * elements * self.growth / calls) for size in bytes_each)

@@ -1,0 +1,189 @@
+"""From a plan's policies to a spec for each module that has to be wrapped."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.planning.policy import PRODUCTS, Policy, operand_format
+from autoprec.runtime import upcast
+from autoprec.runtime.casts import sharing_inputs
+from autoprec.runtime.linear import is_quantized, linear_kind
+from autoprec.runtime.rewrites import calls_attention, holds_experts
+from autoprec.runtime.tensors import DTYPES, HALVES
+from autoprec.runtime.wrapper import Wrapper, forward_slot
+
+_COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+# A wide module sees its children's weights in fp32, as it may use them or cast to their dtype.
+# A larger one is a vocabulary table, whose copy could fill the device.
+_MAX_SHOWN = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class RunPrecision:
+    """What all regions of a run share."""
+
+    device_type: str
+    fast: Policy
+    # Whether the model returns fp32, as under accelerate.
+    fp32_outputs: bool = False
+    # Quantized layers multiply their dequantized weights, so that a pass measures precision alone.
+    measuring: bool = False
+    # The format that the run asked for, where its plan has replaced that by `fast`.
+    requested: Policy | None = None
+    # Whether a 16-bit run's plan puts any module in fp32.
+    has_fp32_modules: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionSpec:
+    """How one module computes."""
+
+    precision: RunPrecision
+    # A plain format, unless there is a `product`.
+    policy: Policy
+    # Whether inputs and weights are upcast.
+    wide: bool
+    fp32_outputs: bool
+    # A module that users and `generate` call directly, outside any autocast.
+    entry_point: bool = False
+    # The kind of linear layer, where autoprec's product replaces its forward.
+    product: str | None = None
+    # A wide region shows these weights in fp32. A fast one takes back the originals.
+    weights: tuple[upcast.Slot, ...] = ()
+    # Whether the module's calls of attention and of grouped products go through `Rewrites`.
+    rewrites: bool = False
+    centres_keys: bool = False
+    # A linear layer that runs as in stock, but takes the cast of its input from a neighbour that has made it.
+    only_shares_input: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"precision" if key == "setting" else key: value for key, value in state.items()})
+
+
+def resolve(
+    model: nn.Module, policies: Mapping[nn.Module, Policy], precision: RunPrecision
+) -> dict[nn.Module, RegionSpec]:
+    """The modules of `model` that need a region, each with its spec."""
+    resolver = _Resolver(policies, precision)
+    resolver.visit(model, precision.fast, root=True)
+    return resolver.specs
+
+
+def is_collection(module: nn.Module) -> bool:
+    """Whether `module` only holds others, and is never called."""
+    return isinstance(module, _COLLECTIONS) and type(module).forward is nn.Module.forward
+
+
+class _Resolver:
+    """A policy covers a module's own arithmetic and its children without weight matrices."""
+
+    def __init__(self, policies: Mapping[nn.Module, Policy], precision: RunPrecision) -> None:
+        self.policies = policies
+        self.precision = precision
+        self.specs: dict[nn.Module, RegionSpec] = {}
+
+    def visit(self, module: nn.Module, outer: Policy, root: bool = False) -> None:
+        """Resolve `module`, whose caller multiplies in the format `outer`, and all inside it."""
+        fast = self.precision.fast
+        kind = linear_kind(module) if _has_own_forward(module) else None
+        policy = self._policy(module, kind, outer)
+        product = kind if self._needs_own_product(module, kind, policy) else None
+        wide = product is None and (policy is not fast or fast is Policy.FP32)
+        weights = _shown(module) if wide else _slots(*_with_base(module)) if outer is not fast else ()
+        if self.precision.measuring and fast is Policy.FP32:
+            # The reference pass upcasts operation by operation, but a convolution checks its bias before.
+            weights = tuple(slot for slot in weights if slot[1] == "bias")
+        # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
+        entry_point = root or hasattr(type(module), "main_input_name")
+        upcasts = wide and (isinstance(module, nn.Embedding) or bool(_dtypes(weights) & {*HALVES}))
+        centres = self.policies.get(module) is Policy.CENTRED and not wide
+        rewrites = centres or (calls_attention(module) if policy is Policy.FP32 else holds_experts(module))
+        if entry_point or product or policy is not outer or upcasts or rewrites:
+            fp32_outputs = wide or policy is not fast or outer is not fast or (root and self.precision.fp32_outputs)
+            self.specs[module] = RegionSpec(
+                self.precision, policy, wide, fp32_outputs, entry_point, product, weights, rewrites, centres
+            )
+        for child in _children(module):
+            self.visit(child, operand_format(policy, fast))
+        for layer in sharing_inputs(module) if fast is not Policy.FP32 else ():
+            if layer not in self.specs and _has_own_forward(layer):
+                self.specs[layer] = RegionSpec(self.precision, fast, False, False, only_shares_input=True)
+
+    def _needs_own_product(self, module: Any, kind: str | None, policy: Policy) -> bool:
+        if kind is None or policy in PRODUCTS:
+            return kind is not None
+        if not is_quantized(module):
+            # Autocast would keep a converted copy of each such weight until backward, which stock did not.
+            replaced = self.precision.requested
+            in_fast_format = policy is self.precision.fast and policy is not Policy.FP32
+            return in_fast_format and replaced is not None and module.weight.dtype is DTYPES[replaced]
+        return (
+            module in self.policies
+            or policy is Policy.FP32
+            # With a `compute_dtype` of fp32, what bitsandbytes does depends on whether a pass is being measured.
+            or (kind == "4bit" and module.compute_dtype is not DTYPES[policy])
+            or (kind == "8bit" and self.precision.measuring)
+            # bitsandbytes would round a trainable bias in place.
+            or getattr(module.bias, "requires_grad", False)
+        )
+
+    def _policy(self, module: nn.Module, kind: str | None, outer: Policy) -> Policy:
+        fast = self.precision.fast
+        policy = self.policies.get(module)
+        if policy is not None and policy is not Policy.CENTRED:
+            return Policy.FP32 if policy in PRODUCTS and kind is None else policy
+        # Weights in the other 16-bit format would leak it into operations that refuse the mix.
+        if kind is None and _dtypes(_slots(module)) & {*HALVES} - {DTYPES[fast]}:
+            return Policy.FP32
+        if policy is Policy.CENTRED or outer is fast or any(weight.ndim > 1 for weight in module.parameters()):
+            return fast
+        return outer
+
+
+def _children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if is_collection(child):
+            yield from _children(child)
+        else:
+            yield child
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Whether calling `module` still ends in its class's forward."""
+    forward = vars(module).get(forward_slot(module))
+    while isinstance(forward, Wrapper):
+        forward = forward.inner
+    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+
+
+def _slots(*modules: nn.Module) -> tuple[upcast.Slot, ...]:
+    """The modules' own floating-point weights: fp32 ones too, which the user may cast once the plan is in force."""
+    return tuple(
+        (module, name)
+        for module in modules
+        if not is_quantized(module)
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.is_floating_point()
+    )
+
+
+def _dtypes(slots: Iterable[upcast.Slot]) -> set[torch.dtype]:
+    return {getattr(*slot).dtype for slot in slots}
+
+
+def _with_base(module: nn.Module) -> list[nn.Module]:
+    # A PEFT layer's `weight` is that of its base layer.
+    return [module, *(child for name, child in module.named_children() if name == "base_layer")]
+
+
+def _shown(module: nn.Module) -> tuple[upcast.Slot, ...]:
+    """The weights that a wide module sees in fp32."""
+    # A lookup rounds nothing, so it is enough to widen its result.
+    own = () if isinstance(module, nn.Embedding) else _slots(module)
+    children = _slots(*(owner for child in module.children() for owner in _with_base(child)))
+    return own + tuple(slot for slot in children if getattr(*slot).numel() <= _MAX_SHOWN)

@@ -1,0 +1,70 @@
+"""Better forms of two calls that a module makes itself: fused attention, and the grouped products of experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from autoprec.runtime.tensors import HALVES
+
+_ATTENTION = torch._C._nn.scaled_dot_product_attention
+# torch's function, and the operator that transformers falls back to on older cards and under torch.compile.
+_GROUPED = ("_grouped_mm", "grouped_mm_fallback")
+# The grouped kernel wants rows of a multiple of 16 bytes.
+_ALIGNMENT = 8
+
+
+def calls_attention(module: nn.Module) -> bool:
+    """Whether `module` is one of transformers' attention modules, or its forward names the fused kernel."""
+    code = getattr(type(module).forward, "__code__", None)
+    return hasattr(module, "is_causal") or "scaled_dot_product_attention" in getattr(code, "co_names", ())
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """Whether `module` has a stack of weight matrices, as a grouped product takes."""
+    weights = [*module.parameters(recurse=False)]
+    # PEFT adapts such a stack through a parametrization, which moves the weight away.
+    weights += [getattr(item, "original", None) for item in getattr(module, "parametrizations", {}).values()]
+    stacks = any(weight is not None and weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)
+    return stacks and not hasattr(module, "kernel_size")
+
+
+class Rewrites(TorchFunctionMode):
+    """Active for one call of one module. Checkpointing calls the module again, and so enters this again."""
+
+    def __init__(self, centre_keys: bool) -> None:
+        super().__init__()
+        self.centre_keys = centre_keys
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _ATTENTION:
+            return self._attend(*args, **kwargs)
+        if getattr(func, "__name__", "") in _GROUPED and len(args) >= 2:
+            args = (*_as_under_autocast(args[0], args[1]), *args[2:])
+        return func(*args, **kwargs)
+
+    def _attend(self, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.centre_keys:
+            # This lowers all of a query's scores alike, which the softmax ignores. What is left of the keys
+            # is small, so rounding it to 16 bits loses little.
+            key = key - key.detach().mean(-2, keepdim=True)
+        in_fp32 = query.dtype is torch.float32 and not torch.is_autocast_enabled(query.device.type)
+        if in_fp32 and kwargs.get("enable_gqa"):
+            # CUDA's one fp32 kernel with linear memory does not take grouped queries.
+            key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+            kwargs = {**kwargs, "enable_gqa": False}
+        return _ATTENTION(query, key, value, *args, **kwargs)
+
+
+def _as_under_autocast(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch has no autocast rule for a grouped product, so with master weights it would run in fp32."""
+    device = left.device.type
+    floating = all(operand.dtype in (torch.float32, *HALVES) for operand in (left, right))
+    if not (floating and torch.is_autocast_enabled(device)) or any(size % _ALIGNMENT for size in right.shape[-2:]):
+        return left, right
+    dtype = torch.get_autocast_dtype(device)
+    return left.to(dtype), right.to(dtype)

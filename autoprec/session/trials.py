@@ -1,0 +1,177 @@
+"""Trying plans on one batch: until its values fit, and until its gradients are accurate. No plan is adopted here."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from autoprec.errors import name_some
+from autoprec.planning.cost import Usage
+from autoprec.planning.plan import Entry, Estimate, Plan, number, percent
+from autoprec.planning.planner import Planner, with_ranges
+from autoprec.planning.policy import EVERYWHERE, FP16_MAX, Policy
+from autoprec.planning.profile import Profile
+from autoprec.planning.scale import MIN_SCALE, SCALE_STEP, first_scale, fitting_scale
+from autoprec.planning.search import Search
+from autoprec.profiling.meter import costs_on
+from autoprec.profiling.probe import Batch, Prober, Reference
+
+# Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
+_ROUNDS = 12
+# The share of a step's time that remedies in bf16 may add. A model that needs more is tried in fp16.
+_MOST_IN_BF16 = 0.05
+# fp16 replaces bf16 if its error is at most the first multiple of bf16's, and its time at most the second.
+_FP16_ERROR = 0.5
+_FP16_TIME = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """A plan and a loss scale, and how a batch fared under them."""
+
+    plan: Plan
+    scale: float
+    error: float = math.inf
+    # Why the batch still overflows, if it does.
+    obstacle: str | None = None
+    # The estimated time of stock mixed precision on this batch.
+    stock_seconds: float = 0.0
+
+
+class Trials:
+    """The trials of one batch against its fp32 reference. Every rank gets the same results."""
+
+    def __init__(self, prober: Prober, batch: Batch, reference: Reference, planner: Planner) -> None:
+        self._prober, self._batch, self._reference, self._planner = prober, batch, reference, planner
+        costs = costs_on(prober.ranks.device, reference.profile)
+        # Ranks with different cards must still rank the remedies alike.
+        self._costs = dataclasses.replace(costs, card=prober.ranks.gather(costs.card)[0])
+
+    def within_range(self, plan: Plan, scale: float, calibrate: bool) -> Fit:
+        """`plan`, widened until the batch is within range, and a scale for it.
+
+        That is at most `scale`, unless this is the batch to `calibrate` on.
+        """
+        prober, batch, planner, profile = self._prober, self._batch, self._planner, self._reference.profile
+        plan = planner.cover_products(plan, profile)
+        # Only once: a LoRA matrix passes through tiny values on its way from zero.
+        if calibrate:
+            plan = planner.cover_underflow(plan, profile)
+        if plan.needs_scale and calibrate:
+            plan, scale = first_scale(plan, profile, planner)
+        obstacle = "no plan that was tried keeps its values finite. Train in fp32."
+        for _ in range(_ROUNDS):
+            if plan.needs_scale:
+                scale = fitting_scale(plan, profile, scale, planner.headroom)
+            costs = self._costs if batch.trains else None
+            trial = prober.trial(batch, self._reference, plan.policies, scale, traced=True, costs=costs)
+            wider = planner.cover_operations(plan, profile, trial.in_fp16)
+            if wider == plan and trial.finite:
+                stock = self._stock_seconds(plan, trial.usage)
+                plan = plan if plan.estimate else self._estimated(plan, trial.usage, stock)
+                return Fit(with_ranges(plan, profile), scale, trial.error, stock_seconds=stock)
+            if wider == plan:
+                faults = prober.faults(batch, profile, plan.policies)
+                wider = planner.cover_faults(plan, profile, faults)
+                if wider == plan and faults:
+                    obstacle = _obstacle(plan, [name for name, _ in faults])
+                    break
+                if not faults and not (plan.needs_scale and scale > MIN_SCALE):
+                    break
+                scale = scale if faults else max(scale / SCALE_STEP, MIN_SCALE)
+            plan = wider
+        return Fit(with_ranges(plan, profile), scale, obstacle=obstacle)
+
+    def within_tolerance(self, fit: Fit, tolerance: float, budget: int, on_trial: Callable[[float], None]) -> Fit:
+        """The fastest plan found whose error is within `tolerance`, or else the most accurate one.
+
+        `on_trial` gets the error of each plan that is tried, at most `budget` times.
+        """
+        profile, errors = self._prober.reference(self._batch, sensitivity=True).profile, []
+
+        def count(error: float) -> None:
+            errors.append(error)
+            on_trial(error)
+
+        if fit.plan.fast is Policy.BF16 and budget > 1:
+            found = self._search(fit, profile, tolerance, budget - 1, count, most=_MOST_IN_BF16)
+            if found.error <= tolerance:
+                return found
+            fit = self._in_fp16(fit, count)
+        return self._search(fit, profile, tolerance, budget - len(errors), count) if fit.error > tolerance else fit
+
+    def _in_fp16(self, fit: Fit, count: Callable[[float], None]) -> Fit:
+        """The whole model in fp16 under a loss scale, if that is clearly better than `fit`, which is in bf16."""
+        reason = f"bf16 keeps too few bits for this model; the gradient error was {percent(min(fit.error, 1e6))}"
+        entry = Entry(EVERYWHERE, Policy.FP16, "accuracy", reason, {"error": min(fit.error, 1e6)})
+        found = self.within_range(fit.plan.widened([entry]), fit.scale, calibrate=True)
+        count(found.error)
+        better = found.error <= fit.error * _FP16_ERROR and _seconds(found) <= _seconds(fit) * _FP16_TIME
+        return found if better else fit
+
+    def _search(
+        self,
+        fit: Fit,
+        profile: Profile,
+        tolerance: float,
+        budget: int,
+        count: Callable[[float], None],
+        most: float = math.inf,
+    ) -> Fit:
+        usages: list[tuple[dict[str, Policy], Usage | None]] = []
+
+        def measure(plan: Plan) -> float:
+            try:
+                trial = self._prober.trial(self._batch, self._reference, plan.policies, fit.scale, False, self._costs)
+                usages.append((plan.policies, trial.usage))
+                error = trial.error
+            except torch.OutOfMemoryError:
+                # Such a plan could not train either. Other ranks, though, would be left waiting.
+                if self._prober.ranks.size > 1:
+                    raise
+                error = math.inf
+            count(error)
+            return error
+
+        cost = functools.partial(
+            dataclasses.replace(self._costs, profile=profile).share, step_seconds=fit.stock_seconds
+        )
+        plan, error = Search(fit.plan, profile, measure, cost, budget).run(fit.error, tolerance, most)
+        usage = next((usage for policies, usage in usages if policies == plan.policies), None)
+        plan = with_ranges(self._estimated(plan, usage, fit.stock_seconds), profile)
+        return dataclasses.replace(fit, plan=plan, error=error)
+
+    def _stock_seconds(self, plan: Plan, usage: Usage | None) -> float:
+        """From a pass under `plan`. A pass of stock's own would take time, and could fail."""
+        if usage is None:
+            return 0.0
+        if plan.estimate and plan.estimate.cost:
+            return usage.seconds / plan.estimate.cost
+        predicted = usage.seconds - self._costs.of_plan(plan.policies, plan.dtype)
+        return max(predicted, usage.half_seconds) + usage.spared_seconds
+
+    def _estimated(self, plan: Plan, usage: Usage | None, stock: float) -> Plan:
+        if usage is None or not usage.flops or stock <= 0:
+            return plan
+        share = usage.flops_16bit / usage.flops
+        estimate = Estimate(self._costs.card.name, usage.seconds / stock, usage.fp32_seconds / stock, share)
+        return dataclasses.replace(plan, estimate=estimate)
+
+
+def _seconds(fit: Fit) -> float:
+    return fit.stock_seconds * (fit.plan.estimate.cost if fit.plan.estimate else 1.0)
+
+
+def _obstacle(plan: Plan, modules: list[str]) -> str:
+    pinned = {entry.module: entry for entry in plan.entries if entry.cause == "override"}
+    for name in modules:
+        if name in pinned and pinned[name].policy is not Policy.FP32:
+            return (
+                f"{name or 'the model'} overflows {pinned[name].policy}, where the {pinned[name].reason} "
+                f"keeps it (fp16 ends at {number(FP16_MAX)}). Remove that override, or set it to fp32."
+            )
+    return f"{name_some(list(dict.fromkeys(modules)))} overflow under every policy. Train in fp32."
