@@ -86,7 +86,7 @@ class Planner:
                 name = caller
             # Each time that a module fails, it goes up a step.
             old = policies.get(name, plan.fast)
-            steps = (self._forward_remedy(profile[name]), self.remedy(profile[name]), Policy.FP32)
+            steps = [self._forward_remedy(profile[name]), self.remedy(profile[name]), Policy.FP32]
             steps = steps if plan.fast is Policy.FP16 else steps[1:]
             policy = next((step for step in steps if width(step, plan.fast) > width(old, plan.fast)), Policy.FP32)
             entries.append(Entry(name, policy, "overflow", reason, {"limit": FP16_MAX}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -75,7 +75,7 @@ class Meter(TorchDispatchMode):
         # A tensor of one of these shapes is a weight, its copy or its gradient, and no larger in a larger batch.
         self._fixed = {_sides(weight) for weight in weights}
         self._fp32_stacks = {_sides(w) for w in weights if w.ndim == 3 and w.dtype is torch.float32}
-        self._sums: dict[str, float] = Counter()
+        self._sums: dict[str, float] = defaultdict(float)
         self._paused = False
 
     @property
@@ -92,7 +92,7 @@ class Meter(TorchDispatchMode):
         if is_sharded(types):
             return NotImplemented
         output = func(*args, **(kwargs or {}))
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         if self._paused or not computes(func) or (node is not None and _PART_OF_ATTENTION in node.metadata):
             return output
         name, results = func.overloadpacket.__name__, list(floats(output))

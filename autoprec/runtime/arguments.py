@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -18,15 +17,10 @@ class WideArguments:
         self.args = tuple(self._widen(value) for value in args)
         self.kwargs = {key: self._widen(value) for key, value in kwargs.items()}
 
-    def changed(self) -> tuple[int, ...]:
-        """The positions of the copies that were written into. Not for a compiler, which has no version counters."""
-        return tuple(index for index, (_, copy) in enumerate(self._copies) if not copy.is_inference() and copy._version)
-
-    def write_back(self, positions: Collection[int]) -> None:
-        """Give the caller's tensors the values of these copies."""
-        for index, (original, copy) in enumerate(self._copies):
-            if index in positions:
-                original.copy_(copy)
+    def write_back(self) -> None:
+        """After the call: give the caller's tensors what the module has written into their copies."""
+        for original, copy in self._copies:
+            _write_back(original, copy)
 
     def _widen(self, value: Any) -> Any:
         # Lists and dicts stay as they are: a module may be meant to change them.
@@ -46,6 +40,12 @@ class WideArguments:
             copy = _in_fp32(tensor)
         self._copies.append((tensor, copy))
         return copy
+
+
+# Dynamo cannot branch on a version counter. The compiler's next stage, which traces this, can.
+@torch.compiler.allow_in_graph
+def _write_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    return original.copy_(copy) if not copy.is_inference() and copy._version else original
 
 
 def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:

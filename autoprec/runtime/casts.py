@@ -52,7 +52,7 @@ class _NoRoundTrip(Wrapper):
     PEFT's own switch for this would also hold outside autocast, where the cast is needed.
     """
 
-    def __call__(self, /, x: Any, dtype: torch.dtype) -> Any:  # type: ignore[override]
+    def __call__(self, /, x: Any, dtype: torch.dtype) -> Any:
         if x is None or x.dtype is dtype:
             return x
         if not (_is_autocast_to(x.dtype, x) and dtype is torch.float32 and self._goes_straight_to_a_product()):

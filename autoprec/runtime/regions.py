@@ -32,8 +32,6 @@ class Region(Wrapper):
     """Stands in for one module's forward, and runs it as `spec` says. Without a spec it passes calls through."""
 
     spec: RegionSpec | None = None
-    # Which of a wide module's arguments its last eager call wrote into. A compiled call cannot find out.
-    written: tuple[int, ...] = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spec, compiling = self.spec, torch.compiler.is_compiling()
@@ -62,9 +60,7 @@ class Region(Wrapper):
         finally:
             upcast.swap_back(swapped)
         if wide is not None:
-            if not torch.compiler.is_compiling():
-                self.written = wide.changed()
-            wide.write_back(self.written)
+            wide.write_back()
         return cast(output, torch.float32) if spec.fp32_outputs else output
 
     def _compute(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:

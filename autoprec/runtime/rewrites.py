@@ -25,7 +25,7 @@ def calls_attention(module: nn.Module) -> bool:
 
 def holds_experts(module: nn.Module) -> bool:
     """Whether `module` has a stack of weight matrices, as a grouped product takes."""
-    weights = [*module.parameters(recurse=False)]
+    weights: list[Any] = [*module.parameters(recurse=False)]
     # PEFT adapts such a stack through a parametrization, which moves the weight away.
     weights += [getattr(item, "original", None) for item in getattr(module, "parametrizations", {}).values()]
     stacks = any(weight is not None and weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)

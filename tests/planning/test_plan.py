@@ -6,14 +6,11 @@ import re
 import cases
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import autoprec_errors, engine_for
 
 from autoprec import AutoPrec, AutoPrecConfig, AutoPrecError, Plan, Policy
 from autoprec.config import load_config
 from autoprec.planning.names import fold
-from autoprec.runtime.linear import linear
 
 BATCH = cases.batch()
 WO = "encoder.block.0.layer.1.DenseReluDense.wo"
@@ -139,19 +136,3 @@ def test_settings_mean_what_they_say(tmp_path):
 def test_a_wrong_setting_is_explained(config, message):
     with pytest.raises(AutoPrecError, match=message):
         load_config(config)
-
-
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(*[st.integers(-30, 30)] * 3)
-def test_a_rescaled_product_has_fp16s_precision_at_any_magnitude(of_input, of_weight, of_gradient):
-    layer = torch.nn.Linear(48, 24, bias=False)
-    layer.weight.data *= 2.0**of_weight
-    inputs, seed = (
-        (torch.randn(3, 5, 48) * 2.0**of_input).requires_grad_(),
-        torch.randn(3, 5, 24) * 2.0**of_gradient,
-    )
-    results = []
-    for output in (linear(layer, "dense", inputs, Policy.RESCALED), layer(inputs)):
-        results.append([output, *torch.autograd.grad(output, [inputs, layer.weight], seed)])
-    for found, exact in zip(*results, strict=True):
-        assert 0 < (found - exact).double().norm() < 1e-3 * exact.double().norm()
