@@ -17,6 +17,7 @@ from autoprec.planning.names import OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
 from autoprec.planning.policy import EVERYWHERE, PRODUCTS, Policy, fast_format
 from autoprec.runtime import regions
+from autoprec.runtime.attention import AttentionSwap
 from autoprec.runtime.linear import linear_kind
 from autoprec.runtime.resolver import is_collection
 
@@ -79,8 +80,7 @@ class Models:
         self.modules: dict[str, nn.Module] = {}
         self.names: dict[nn.Module, str] = {}
         self.policies: Mapping[str, Policy] = {}
-        # Configs that were taken off FlashAttention, with what they had.
-        self._flash: list[tuple[Any, str]] = []
+        self._attention = AttentionSwap()
         # The open blocks of `rehearsal`, outermost first.
         self._blocks: list[contextlib.ExitStack] = []
         if model is not None:
@@ -168,7 +168,8 @@ class Models:
             regions.install(model, by_module, self.precision, briefly)
         on_sdpa = (Policy.FP32, Policy.CENTRED)
         wide_attention = any(p in on_sdpa and hasattr(module, "is_causal") for module, p in by_module.items())
-        self._avoid_flash(wide_attention or self.precision.measuring or self.precision.fast is Policy.FP32)
+        swap = wide_attention or self.precision.measuring or self.precision.fast is Policy.FP32
+        self._attention.put_on(self.names if swap else ())
 
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
@@ -186,7 +187,7 @@ class Models:
     def remove(self) -> None:
         for model in self.all:
             regions.remove(model)
-        self._avoid_flash(False)
+        self._attention.put_on(())
 
     def autocast(self) -> torch.autocast:
         return regions.autocast(self.precision, self.precision.fast)
@@ -240,18 +241,6 @@ class Models:
             return plan
         layers = [dataclasses.replace(x, module=innermost.get(bare(x.module), x.module)) for x in plan.layers]
         return dataclasses.replace(plan, entries=tuple(entries.values()), layers=tuple(layers))
-
-    def _avoid_flash(self, avoid: bool) -> None:
-        """FlashAttention has no fp32 kernel, and its own dropout. SDPA stands in, for the masks' sake in all layers."""
-        config: Any
-        while self._flash:
-            config, kernel = self._flash.pop()
-            config._attn_implementation_internal = kernel
-        for module in self.names if avoid else ():
-            config = vars(module).get("config")
-            if "flash" in (kernel := str(getattr(config, "_attn_implementation_internal", ""))):
-                self._flash.append((config, kernel))
-                config._attn_implementation_internal = "sdpa"
 
     def _innermost(self) -> dict[str, str]:
         """For each bare name, the module that does its work: a PEFT layer's base layer, say."""
