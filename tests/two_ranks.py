@@ -15,6 +15,7 @@ import torch.distributed as dist
 import transformers as tf
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import ProjectConfiguration
 from loops import errors, exact_steps, loop, outside_loss, own_loss, whole
 from support import arguments, assert_like_fp32, engine_for, events, logged, same_weights
 from torch.distributed.fsdp import fully_shard
@@ -76,14 +77,18 @@ def loop_with_a_bad_batch_on_one_rank(folder, sharded):
 def loop_resumes(folder, sharded):
     ends = []
     for resume in (False, True):
-        accelerator, model, optimizer = prepared(cases.mt5(), sharded, lr=1e-3)
+        project = ProjectConfiguration(folder, automatic_checkpoint_naming=True, iteration=int(resume))
+        accelerator, model, optimizer = prepared(cases.mt5(), sharded, lr=1e-3, project_config=project)
         if resume:
-            accelerator.load_state(folder)
+            accelerator.load_state()
         else:
             loop(accelerator, model, optimizer, mine(CALM[:8]))
-            accelerator.save_state(folder)
-            accelerator.wait_for_everyone()
+            accelerator.save_state()
         loop(accelerator, model, optimizer, mine(CALM[8:12]))
+        accelerator.save_state()
+        if dist.get_rank() == 1:
+            (folder / "checkpoints/checkpoint_1/random_states_1.pkl").write_bytes(b"")
+        accelerator.wait_for_everyone()
         ends.append({name: whole(weight) for name, weight in model.named_parameters()})
     assert same_weights(*ends)
 
@@ -113,6 +118,18 @@ def trainer_recovers_and_resumes(folder, sharded):
     assert [event["step"] for event in events(folder / "run", "plan_change")] == [4]
     assert math.isfinite(trainer.evaluate(cases.rows(WITH_RARE[10:16]))["eval_loss"])
     assert same_weights(ends, train(AutoPrecTrainer, WITH_RARE, "again", str(folder / "run/checkpoint-2"), **fsdp)[1])
+
+    dist.barrier()
+    if dist.get_rank() == 0:
+        for listed in (folder / "run").glob("*/autoprec_files.json"):
+            listed.unlink()
+        cut = folder / "run/checkpoint-5" / ("optimizer_0/__1_0.distcp" if sharded else "rng_state_1.pth")
+        cut.write_bytes(cut.read_bytes()[:-100])
+        (folder / "run/checkpoint-4" / ("pytorch_model_fsdp_0/__0_0.distcp" if sharded else "rng_state_1.pth")).unlink()
+    dist.barrier()
+    assert same_weights(ends, train(AutoPrecTrainer, WITH_RARE, "run", True, **fsdp)[1])
+    dist.barrier()
+    assert sum("Resuming from checkpoint-2" in event["message"] for event in events(folder / "run", "resume")) == 2
 
     poisoned = [{"inputs_embeds": torch.randn(4, 12, 32) * 0.02, "labels": one["labels"]} for one in CALM[:8]]
     poisoned[5]["inputs_embeds"][0, 0, 0] = math.nan

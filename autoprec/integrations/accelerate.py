@@ -12,6 +12,7 @@ from torch import nn
 from autoprec.config import AutoPrecConfig, ConfigSource, config_from_environment, load_config
 from autoprec.engine import AutoPrec, engine_over
 from autoprec.errors import AutoPrecError
+from autoprec.integrations.accelerate_checkpoints import SavedStates
 from autoprec.integrations.calls import guard_calls
 from autoprec.integrations.managed import ManagedAccelerator, is_set, refuse, shard_on_cpu
 
@@ -37,6 +38,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
         super().__init__(*args, **kwargs)
         shard_on_cpu(self, kwargs.get("fsdp_plugin"))
         self._autoprec_config = plugin.config
+        self._saved_states = SavedStates(self, lambda message: self._session.journal.warn("resume", message))
         self._begin_run()
 
     @property
@@ -69,13 +71,13 @@ class AutoPrecAccelerator(ManagedAccelerator):
         session = self._session
         hook = self.register_save_state_pre_hook(lambda models, weights, folder: session.save(folder))
         try:
-            with self._scaler_hidden(unless=session.scale.scaling):
+            with self._saved_states.saving(output_dir), self._scaler_hidden(unless=session.scale.scaling):
                 return super().save_state(output_dir, *args, **kwargs)
         finally:
             hook.remove()
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        session = self._session
+        session, input_dir = self._session, self._saved_states.choose(input_dir)
         session.audit()
         session.start(training=True)
         hook = self.register_load_state_pre_hook(lambda models, folder: session.resume(folder))

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-import json
-import re
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
-from autoprec.errors import AutoPrecError
 from autoprec.integrations.trainer_base import TrainerPart
+from autoprec.integrations.whole_checkpoints import Checkpoints, listing_files
 from autoprec.runtime.patching import replaced
-from autoprec.session.journal import Journal
 
 # Trainer writes this file last.
 _LAST_FILE = "trainer_state.json"
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")
+
+
+def checkpoint_to_resume(trainer: Any, asked: Any, warn: Callable[[str], None]) -> Any:
+    """What `resume_from_checkpoint=asked` comes to: a checkpoint that the run can go on from, or an error."""
+    args = trainer.args
+    gather = gather_object if args.save_on_each_node else list
+    checkpoints = Checkpoints(
+        "checkpoint-", lambda folder: _expected(folder, args), warn, trainer.is_fsdp_enabled, gather
+    )
+    if asked is True:
+        return str(checkpoints.last_whole(Path(args.output_dir)))
+    if asked:
+        checkpoints.check_named(Path(asked))
+    return asked
 
 
 class CheckpointMixin(TrainerPart):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole(Path(self.args.output_dir), self._bound_session().journal)
-        elif resume_from_checkpoint and not _is_whole(Path(resume_from_checkpoint)):
-            raise AutoPrecError(
-                f"{resume_from_checkpoint} is not a whole checkpoint: {_LAST_FILE} is missing or cut short. "
-                "Pass resume_from_checkpoint=True for the last whole one."
-            )
+        resume_from_checkpoint = checkpoint_to_resume(
+            self, resume_from_checkpoint, lambda message: self._bound_session().journal.warn("resume", message)
+        )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -47,11 +59,13 @@ class CheckpointMixin(TrainerPart):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
-        if self.args.should_save:
-            # An older checkpoint of this name must not pass for whole while it is being overwritten.
-            (folder / _LAST_FILE).unlink(missing_ok=True)
-            self._bound_session().save(folder)
-        super()._save_checkpoint(model, trial)
+        with contextlib.ExitStack() as stack:
+            if self.args.should_save:
+                # An older checkpoint of this name must not pass for whole while it is being overwritten.
+                (folder / _LAST_FILE).unlink(missing_ok=True)
+                stack.enter_context(listing_files(folder, mark_unfinished=False))
+                self._bound_session().save(folder)
+            super()._save_checkpoint(model, trial)
 
     def _save_scaler(self, output_dir: str) -> None:
         # For a stock run to resume from. A stock bf16 run has no scaler, and fails on this file.
@@ -64,18 +78,33 @@ class CheckpointMixin(TrainerPart):
         self.accelerator.wait_for_everyone()
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        json.loads((folder / _LAST_FILE).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return False
-    return True
+def _expected(folder: Path, args: Any) -> Iterator[str]:
+    """The files that Trainer writes, going by the run's arguments and by what the folder still holds."""
+
+    def holds(*patterns: str) -> bool:
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+
+    yield _LAST_FILE
+    if holds("optimizer_0", "pytorch_model_fsdp_0"):
+        yield from ("pytorch_model_fsdp_0/.metadata", "optimizer_0/.metadata")
+    elif holds("optimizer.bin", "pytorch_model_fsdp.bin"):
+        yield from ("pytorch_model_fsdp.bin", "optimizer.bin")
+    # A subclass may save its weights under any name. Adapters and shards have files that name theirs.
+    elif not (holds("adapter_config.json", "*.index.json") or any(map(_could_be_weights, folder.rglob("*")))):
+        yield "model.safetensors"
+    if args.save_only_model and not holds("optimizer*", "scheduler.pt", "rng_state*"):
+        return
+    if not holds("optimizer_0", "optimizer.bin", "pytorch_model_fsdp*"):
+        yield "optimizer.pt"
+    yield "scheduler.pt"
+    if args.world_size == 1:
+        # A checkpoint of several processes may be resumed on one, and the reverse.
+        if not holds("rng_state_*.pth"):
+            yield "rng_state.pth"
+    elif not holds("rng_state.pth"):
+        ranks = [args.process_index] if args.save_on_each_node else range(args.world_size)
+        yield from (f"rng_state_{rank}.pth" for rank in ranks)
 
 
-def _last_whole(run: Path, journal: Journal) -> str:
-    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for folder in sorted(found, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
-        if _is_whole(folder):
-            return str(folder)
-        journal.warn("resume", f"passing over {folder}, whose writing was cut short.")
-    raise AutoPrecError(f"there is no whole checkpoint in {run} to resume from. Start without resuming.")
+def _could_be_weights(path: Path) -> bool:
+    return path.suffix in _TENSOR_SUFFIXES and not path.name.startswith(_NOT_WEIGHTS)

@@ -93,7 +93,7 @@ def _named_checkpoint(recipe: Recipe) -> Path | None:
     if named is None:
         return None
     path = Path(as_typed(named)).expanduser()
-    if not (path / "trainer_state.json").is_file():
+    if not path.is_dir() or any(path.glob(_CHECKPOINTS)):
         raise AutoPrecError(
             f"training.resume_from_checkpoint is {named}, which is not a checkpoint's folder. "
             "For the last checkpoint, pass --resume."

@@ -35,6 +35,7 @@ def run_recipe(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
 
     import torch
 
+    from autoprec.integrations.trainer_checkpoints import checkpoint_to_resume
     from autoprec.recipe.trainer_builder import build_trainer
 
     with (
@@ -42,6 +43,8 @@ def run_recipe(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
         explained(f"the run in {folder.path} cannot go on", kinds=(OSError,)),
     ):
         trainer = build_trainer(recipe, splits)
+        # Trainer looks again, and gives the warnings.
+        checkpoint_to_resume(trainer, folder.checkpoint, warn=lambda message: None)
         # Only now, so that a mistake in the new run never costs the old one.
         if trainer.args.should_save:
             folder.start(recipe)

@@ -1,5 +1,6 @@
 """A run's folder is never overwritten unasked, and an interrupted run goes on to the same weights."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -107,3 +108,22 @@ def test_a_named_checkpoint_resumes_into_another_folder(train):
     # The learning rate comes from the checkpoint's scheduler, so equal weights show that it was loaded.
     assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
     assert "finished run" in train(*again).err
+
+
+def test_resume_names_a_damaged_checkpoint_and_takes_the_last_whole_one(train, said):
+    saving, model = (
+        ["training.max_steps=2", "training.save_strategy=steps", "training.save_steps=1"],
+        "model.safetensors",
+    )
+    train(*saving, "training.output_dir=a")
+    unbroken = Path("a", model).read_bytes()
+    Path("a/checkpoint-2", model).write_bytes(unbroken[:1000])
+    shutil.copytree("a", "b")
+    refused = train(*saving, "training.output_dir=b", "training.resume_from_checkpoint=a/checkpoint-2", "--overwrite")
+    assert f"{model} is cut short" in refused.err
+    assert Path("b", model).read_bytes() == unbroken
+
+    Path("a", model).unlink()
+    assert train(*saving, "training.output_dir=a", "--resume").status == 0
+    assert f"{model} is cut short or damaged. Resuming from checkpoint-1" in said()
+    assert Path("a", model).read_bytes() == unbroken
