@@ -49,7 +49,7 @@ def check_not_wrapper(path: Path, line: int, row: Any, layouts: Sequence[Layout]
     """In a file of several objects, each is a row. Refuse one that looks like a wrapper, as after joining files."""
     if isinstance(row, dict):
         inside = {key: item for key, item in row.items() if isinstance(item, list) and fold(key) in _WRAPPER_KEYS}
-        for keys, rows in _inner_rows(inside, layouts):
+        for keys, rows in _inner_rows(inside, layouts) if inside else ():
             if isinstance(rows[0], dict):
                 raise AutoPrecError(
                     f"{path}, line {line}: this is one of several objects, and holds rows of its own under "
