@@ -53,7 +53,7 @@ def main() -> None:
                 results.setdefault(part, []).append(_compared(part, workload, options, device))
     if "host" in parts:
         begin("host time")
-        results["host"] = host_time(device, 20 * options.rounds)
+        results["host"] = host_time(device, 30 * options.rounds)
     if "curve" in parts:
         begin("loss curve")
         name, pairs = WORKLOADS["t5-small"].model, read_pairs(options.data, options.columns)
@@ -71,14 +71,14 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=DEFAULT, help=f"default: {' '.join(DEFAULT)}")
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
     parser.add_argument("--methods", nargs="+", choices=NAMES, help="beside fp32, stock and autoprec, in every part")
-    parser.add_argument("--rounds", type=int, default=3, help="batches after warm-up; long rows get a third as many")
-    parser.add_argument("--long-warm-up", type=int, default=512, metavar="LENGTH", help="of the rows of that warm-up")
+    parser.add_argument("--rounds", type=int, default=2, help="batches after warm-up; long rows get half as many")
+    parser.add_argument("--long-warm-up", type=int, default=256, metavar="LENGTH", help="of the rows of that warm-up")
     parser.add_argument("--steps", type=int, default=100, help="steps of the loss curve")
     return parser.parse_args()
 
 
 def _compared(part: str, workload: Workload, options: argparse.Namespace, device: str) -> dict[str, Any]:
-    rounds = max(1, options.rounds // 3) if part == "long" else options.rounds
+    rounds = max(1, options.rounds // 2) if part == "long" else options.rounds
     batches = workload.batches(WARMUP + rounds, options.data, options.columns, device)
     if part == "long":
         batches[:WARMUP] = [{k: v[:, : options.long_warm_up] for k, v in batch.items()} for batch in batches[:WARMUP]]
