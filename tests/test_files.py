@@ -17,8 +17,12 @@ def test_a_config_file_is_read_as_typed(tmp_path):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: "[" + "{}," * 5_000_000 + "0]", lambda: json.dumps({"version": 1, "dtype": "x" * 15_000_000})],
-    ids=["many values", "a long text"],
+    [
+        lambda: "[" + "{}," * 5_000_000 + "0]",
+        lambda: json.dumps({"version": 1, "dtype": "x" * 15_000_000}),
+        lambda: json.dumps({"version": 1, "entries": [0] * 100_000}),
+    ],
+    ids=["many values", "a long text", "many entries"],
 )
 def test_a_swollen_plan_is_refused_in_little_memory(tmp_path, make):
     (tmp_path / "plan.json").write_text(make())

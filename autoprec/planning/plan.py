@@ -14,6 +14,8 @@ from autoprec.files import read_json, write_atomically
 from autoprec.planning.names import fold, role
 from autoprec.planning.policy import EVERYWHERE, FORMATS, Policy, fast_format, operand_format, width
 
+# More than autoprec writes in a plan of the largest size.
+MAX_ENTRIES = 80_000
 PLAN_FILE = "autoprec_plan.json"
 PLAN_VERSION = 2
 # fp32 counts as about as fast as a plan up to this factor, if the plan takes the second factor over stock.
@@ -171,6 +173,8 @@ class Plan:
                 f"the plan has format version {data['version']!r}, and this autoprec reads up to version "
                 f"{PLAN_VERSION}. Upgrade autoprec, or make the plan again."
             )
+        if isinstance(data.get("entries"), list) and len(data["entries"]) > MAX_ENTRIES:
+            raise AutoPrecError(f"the plan holds more than the limit of {MAX_ENTRIES:,} entries.")
         try:
             plan = cls(
                 dtype=_policy(data["dtype"]),

@@ -64,15 +64,17 @@ def _resolved(node: Any, typed: Any, size: YamlLimits, depth: int) -> Any:
     """The value of OmegaConf's `node`. `typed` is what the recipe has in its place."""
     size.count(depth, node if isinstance(node, str) else "")
     if not isinstance(node, DictConfig | ListConfig):
-        if node == typed:
-            return typed
         return Untyped(node) if isinstance(node, str) else node
     keys: list[Any] = list(node) if isinstance(node, DictConfig) else list(range(len(node)))
+    written = isinstance(typed, dict | list)
     items = {}
     for key in keys:
-        inner = typed[key] if isinstance(typed, dict | list) else None
         size.count(depth, key if isinstance(key, str) else "", values=0)
-        items[key] = _resolved(inner if inner == MISSING else node[key], inner, size, depth + 1)
+        if written and not _is_reference(str(typed[key])):
+            items[key] = typed[key]
+            _plain_copy(items[key], size, [], depth + 1)
+        else:
+            items[key] = _resolved(node[key], typed[key] if written else None, size, depth + 1)
     return items if isinstance(node, DictConfig) else list(items.values())
 
 
