@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import autoprec
-from autoprec.cli import doctor, report, run, train
+from autoprec.cli import doctor, export, report, run, train
 from autoprec.errors import AutoPrecError, did_you_mean
 
-COMMANDS = {"train": train, "run": run, "doctor": doctor, "report": report}
+COMMANDS = {"train": train, "run": run, "doctor": doctor, "export": export, "report": report}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

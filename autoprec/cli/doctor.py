@@ -15,7 +15,7 @@ from autoprec.reporting.findings import Diagnosis
 from autoprec.reporting.page import diagnosis_page
 from autoprec.reporting.terminal import diagnosis_text
 
-SUMMARY = "tell whether a model trains in fp16 and in bf16, and what fixes it"
+SUMMARY = "tell whether a model trains and runs in 16 bits, and what fixes it"
 
 
 def main(argv: list[str]) -> int:
@@ -41,14 +41,15 @@ def main(argv: list[str]) -> int:
 
 
 def _diagnose(name: str, data: str | None) -> Diagnosis:
-    from autoprec.doctor.text import sample_texts
+    from autoprec.doctor.sample import UserData
+    from autoprec.doctor.text import BUILT_IN
 
     # Before the imports that take seconds, so that a mistake in the data shows at once.
-    texts = sample_texts(data)
+    rows = None if data is None else UserData(data, len(BUILT_IN))
 
     from autoprec.doctor.diagnosis import diagnose
 
-    return diagnose(name, texts, data or "built-in text")
+    return diagnose(name, rows)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,8 +59,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example: autoprec doctor google/flan-t5-small --html doctor.html",
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
-    parser.add_argument("--data", metavar="FILE", help="measure on its first rows, not on built-in text")
+    parser.add_argument("model", metavar="MODEL", help="a Hub name, or the folder of a model, an adapter or a run")
+    parser.add_argument("--data", metavar="FILE", help="measure on its first rows, images or recordings")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--save-plans", metavar="DIR", help="write the plans there, as fp16.json and bf16.json")
     parser.add_argument("--html", metavar="FILE", help="also write the result as one page, with charts")

@@ -1,156 +1,129 @@
-"""The doctor's model: which kind it is, where it fits, and batches that give it a loss."""
+"""One visit to the doctor: load a model, feed it, and measure its training and its inference."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
 from autoprec.console import count, explained, note
+from autoprec.doctor.batches import Batch
 from autoprec.doctor.checkup import check_up
-from autoprec.doctor.text import Pair
-from autoprec.errors import AutoPrecError
+from autoprec.doctor.inference import check_inference
+from autoprec.doctor.kinds import OTHER_WAY, Inputs, find_inputs
+from autoprec.doctor.loading import CPU, check_memory, count_weights, load_trainable
+from autoprec.doctor.media import AUDIO, IMAGE
+from autoprec.doctor.sample import Row, UserData, rows_of
+from autoprec.doctor.source import Source, find_source
+from autoprec.doctor.text import BUILT_IN
+from autoprec.doctor.unrounded import outputs
 from autoprec.hardware import Hardware
-from autoprec.recipe.models import is_causal, load_model, load_model_config, load_tokenizer
-from autoprec.recipe.schema import ModelSection
 from autoprec.reporting.findings import Diagnosis
+from autoprec.runtime.tensors import map_tensors
 
-_ROWS_PER_BATCH = 2
+_BATCHES = 3
 _MAX_TOKENS = 128
-_MAX_TARGET_TOKENS = 48
-_MASK_EVERY = 6
 # fp32 weights and gradients, autocast's 16-bit copies, and a little for activations.
 _BYTES_PER_WEIGHT = 11
-_NO_LOSS = -100
-
-_OTHER_WAY = "For any other model, run a few steps of its own training under autoprec, which prints the plan."
-
-_Inputs = dict[str, torch.Tensor]
-_Feeder = Callable[[Sequence[Pair], Any, Any], _Inputs]
+_BYTES_PER_FROZEN_WEIGHT = 7
+_BYTES_PER_PACKED_WEIGHT = 1.5
+_BUILT_IN = {None: "built-in text", IMAGE: "built-in images", AUDIO: "built-in sound"}
 
 
-def diagnose(name: str, texts: Sequence[Pair], source: str) -> Diagnosis:
+def diagnose(name: str, data: UserData | None) -> Diagnosis:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    section = ModelSection(name)
-    config = load_model_config(section)
-    auto_class, feed = _kind(name, config)
-    tokenizer = load_tokenizer(section)
-    tokenizer.padding_side = "right"
-    _configure(config, tokenizer)
-    device = _device_with_room(name, auto_class, config)
+    source = find_source(name)
+    inputs = find_inputs(source, _MAX_TOKENS)
+    kind = inputs.kind
+    _configure(inputs)
+    # An adapter fits only the class that it was trained in.
+    model_class = (source.adapter and source.saved_class) or kind.auto_class or str(source.saved_class)
+    device = _device_with_room(source, model_class)
     hardware = Hardware.detect(device)
-    with explained(f"cannot make batches for {name}", _OTHER_WAY):
-        starts = range(0, len(texts), _ROWS_PER_BATCH)
-        batches = [feed(texts[start : start + _ROWS_PER_BATCH], tokenizer, config) for start in starts]
+    rows = data.rows(kind.media, kind.reads_text, BUILT_IN) if data else rows_of(BUILT_IN)
+    rows = rows[: _BATCHES * kind.rows_per_batch]
+    own_loss = _has_own_loss(inputs, model_class)
+    feed = inputs.for_training if own_loss else inputs.for_inference
+    batches = [_moved(feed(part), device) for part in _parts(rows, kind.rows_per_batch)]
+    single_rows = [_moved(inputs.for_inference([row]), device) for row in rows]
 
-    # A head that the checkpoint lacks is drawn at random.
-    torch.manual_seed(0)
-    model = load_model(section, auto_class, config, torch.float32).to(device)
-    losses = [functools.partial(_loss, model, batch, device) for batch in batches]
-    with explained(f"cannot run {name} on text", _OTHER_WAY):
+    model = load_trainable(source, model_class, device)
+    losses = [functools.partial(_own_loss if own_loss else _made_up_loss, model, batch) for batch in batches]
+    with explained(f"cannot run {name}", OTHER_WAY):
         findings = check_up(model, losses, note)
-    return Diagnosis(name, f"{count(len(texts), 'row')} of {source}", hardware.name, findings)
+        note("measuring inference in plain fp16")
+        if _is_8bit(source):
+            # These layers cast their inputs to fp16 whatever the model's dtype, so they give no fp32 reference.
+            model.dequantize(torch.float32)
+        inference = check_inference(model, single_rows)
+    sample = f"{count(len(rows), 'row')} of {data.source if data else _BUILT_IN[kind.media]}"
+    return Diagnosis(name, sample, hardware.name, findings, inference)
 
 
-def _loss(model: torch.nn.Module, batch: _Inputs, device: torch.device) -> torch.Tensor:
-    return model(**{key: value.to(device) for key, value in batch.items()}).loss
+def _parts(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _kind(name: str, config: Any) -> tuple[str, _Feeder]:
-    """The class that loads the model with a loss, and the function that makes its batches."""
-    if getattr(config, "quantization_config", None):
-        raise AutoPrecError(f"{name} is quantized, and doctor needs fp32 weights. Give it the original model.")
-    kind = type(config)
-    classifies = any(saved.endswith("ForSequenceClassification") for saved in config.architectures or ())
-    if classifies and kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return "AutoModelForSequenceClassification", _classifier_batch
-    if config.is_encoder_decoder:
-        if kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-            return "AutoModelForSeq2SeqLM", _seq2seq_batch
-    elif not is_causal(config):
-        return "AutoModelForMaskedLM", _masked_batch
-    elif kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return "AutoModelForCausalLM", _causal_batch
-    raise AutoPrecError(
-        f"{name} is a {config.model_type} model, which doctor cannot feed: it makes batches of text, for "
-        f"seq2seq, causal, masked and sequence classification models. {_OTHER_WAY}"
-    )
+def _moved(batch: Batch, device: torch.device) -> Batch:
+    return map_tensors(lambda tensor: tensor.to(device), batch)
 
 
-def _configure(config: Any, tokenizer: Any) -> None:
+def _has_own_loss(inputs: Inputs, model_class: str) -> bool:
+    """Whether this class takes the labels that are made for its kind."""
+    auto_class = inputs.kind.auto_class
+    if auto_class in (None, model_class):
+        return auto_class is not None
+    return getattr(transformers, str(auto_class))._model_mapping[type(inputs.source.config)].__name__ == model_class
+
+
+def _own_loss(model: Any, batch: Batch) -> torch.Tensor:
+    return model(**batch).loss
+
+
+def _made_up_loss(model: Any, batch: Batch) -> torch.Tensor:
+    """The outputs along a fixed random direction, for a head whose labels cannot be made up."""
+    found = outputs(model(**batch))
+    generator, total = torch.Generator().manual_seed(0), 0
+    for tensor in [found["logits"]] if "logits" in found else found.values():
+        direction = torch.randn(tensor.shape, generator=generator).to(tensor.device)
+        total = total + (tensor.float() * direction).sum() / tensor.numel() ** 0.5
+    return torch.as_tensor(total)
+
+
+def _configure(inputs: Inputs) -> None:
+    config, tokenizer = inputs.source.config, inputs.feeder.tokenizer
     text = config.get_text_config()
-    # A decoder that classifies finds its last token by the padding.
-    if getattr(text, "pad_token_id", None) is None:
-        text.pad_token_id = tokenizer.pad_token_id
+    if tokenizer is not None:
+        # A decoder that classifies finds its last token by the padding, and one that follows an encoder shifts labels.
+        for each in (text, config) if config.is_encoder_decoder else (text,):
+            if getattr(each, "pad_token_id", None) is None:
+                each.pad_token_id = tokenizer.pad_token_id
+        if config.is_encoder_decoder:
+            config.decoder_start_token_id = inputs.start_token
     # As in training: a cache would change the dtypes of keys and values.
     text.use_cache = False
     config.problem_type = "single_label_classification" if config.num_labels > 1 else "regression"
 
 
-def _device_with_room(name: str, auto_class: str, config: Any) -> torch.device:
-    """Found from the config, since a model that is too large would be downloaded and then killed."""
-    with explained(f"cannot build the model {name}"), torch.device("meta"):
-        outline = getattr(transformers, auto_class).from_config(copy.deepcopy(config))
-    needed = _BYTES_PER_WEIGHT * outline.num_parameters()
+def _is_8bit(source: Source) -> bool:
+    return bool(source.quantization.get("load_in_8bit"))
+
+
+def _device_with_room(source: Source, model_class: str) -> torch.device:
+    weights, packed = count_weights(source, model_class)
+    each = _BYTES_PER_FROZEN_WEIGHT if source.adapter or packed else _BYTES_PER_WEIGHT
+    packed = 0 if _is_8bit(source) else packed
+    needed = each * (weights - packed) + _BYTES_PER_PACKED_WEIGHT * packed
     if torch.cuda.is_available() and needed < torch.cuda.mem_get_info()[0]:
         return torch.device("cuda")
-    memory = psutil.virtual_memory().total
-    if needed > memory:
-        raise AutoPrecError(
-            f"{name} needs about {needed / 1e9:,.0f} GB for its fp32 weights and gradients, and this machine "
-            f"has {memory / 1e9:,.0f} GB. Use a larger machine, or start a LoRA or QLoRA run under autoprec, "
-            "whose warm-up finds a plan without an fp32 copy."
-        )
-    return torch.device("cpu")
-
-
-def _encode(tokenizer: Any, config: Any, limit: int = _MAX_TOKENS, **texts: list[str]) -> _Inputs:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    # Some encoders keep two positions for themselves.
-    limit = min(limit, positions - 2) if positions > 2 else limit
-    options = {"return_tensors": "pt", "return_attention_mask": True, "return_token_type_ids": False}
-    return dict(tokenizer(**texts, padding=True, truncation=True, max_length=limit, **options))
-
-
-def _whole_texts(rows: Sequence[Pair], tokenizer: Any, config: Any) -> _Inputs:
-    return _encode(tokenizer, config, text=[" ".join(row).strip() for row in rows])
-
-
-def _labels(encoded: _Inputs) -> torch.Tensor:
-    return encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, _NO_LOSS)
-
-
-def _seq2seq_batch(rows: Sequence[Pair], tokenizer: Any, config: Any) -> _Inputs:
-    # A text with no target is to be continued from its middle.
-    pairs = [(text, target) if target else (text[: len(text) // 2], text[len(text) // 2 :]) for text, target in rows]
-    targets = _encode(tokenizer, config, _MAX_TARGET_TOKENS, text_target=[target for _, target in pairs])
-    return {**_encode(tokenizer, config, text=[text for text, _ in pairs]), "labels": _labels(targets)}
-
-
-def _causal_batch(rows: Sequence[Pair], tokenizer: Any, config: Any) -> _Inputs:
-    inputs = _whole_texts(rows, tokenizer, config)
-    return {**inputs, "labels": _labels(inputs)}
-
-
-def _masked_batch(rows: Sequence[Pair], tokenizer: Any, config: Any) -> _Inputs:
-    if tokenizer.mask_token_id is None:
-        raise ValueError("it is a masked language model, and its tokenizer has no mask token.")
-    inputs = _causal_batch(rows, tokenizer, config)
-    hidden = torch.zeros_like(inputs["labels"], dtype=torch.bool)
-    hidden[:, 1::_MASK_EVERY] = True
-    inputs["input_ids"].masked_fill_(hidden & (inputs["labels"] != _NO_LOSS), tokenizer.mask_token_id)
-    inputs["labels"].masked_fill_(~hidden, _NO_LOSS)
-    return inputs
-
-
-def _classifier_batch(rows: Sequence[Pair], tokenizer: Any, config: Any) -> _Inputs:
-    # Any labels will do, as both sides of the comparison get the same. Unlike ones could cancel out.
-    labels = torch.zeros(len(rows), dtype=torch.long if config.num_labels > 1 else torch.float32)
-    return {**_whole_texts(rows, tokenizer, config), "labels": labels}
+    advice = (
+        "Use a larger machine, or start a LoRA or QLoRA run under autoprec, "
+        "whose warm-up finds a plan without an fp32 copy."
+    )
+    check_memory(source, needed, "its fp32 weights and gradients", advice)
+    return CPU

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from typing import Any
 
-from autoprec.console import note
+from autoprec.console import explained, note
 from autoprec.data.columns import ANY_COLUMNS, Layout, find_layout
 from autoprec.data.examples import Example, read_examples
 from autoprec.data.sources import source_rows
@@ -62,26 +63,31 @@ _USUAL: list[Layout] = sorted(
 )
 
 
-def sample_texts(source: str | None) -> list[Pair]:
-    if source is None:
-        return list(BUILT_IN)
+def sample_texts(source: str, limit: int = len(BUILT_IN)) -> list[Pair]:
     layout = _choose_columns(source)
     note(f"using the column{'s' * (len(layout) > 1)} {' and '.join(map(repr, layout.values()))} of {source}")
     examples = read_examples(source, [layout], allow_chat=True)
-    return [_pair(example) for example in itertools.islice(examples, len(BUILT_IN))]
+    return [_pair(example) for example in itertools.islice(examples, limit)]
+
+
+def first_rows(source: str) -> list[dict[str, Any]]:
+    """Rows with all their columns, enough of them to tell what each column holds."""
+    found = source_rows(source, [*_USUAL, ANY_COLUMNS], ("train",), None)
+    # The datasets library needs further packages to decode some kinds of column.
+    with explained(f"cannot read {source}", kinds=(ImportError,)):
+        return [row for _, row in itertools.islice(found, _ROWS_TO_GUESS_FROM)]
 
 
 def _choose_columns(source: str) -> Layout:
     """The usual columns if the data has them, and otherwise the one or two that hold most text."""
-    found = source_rows(source, [*_USUAL, ANY_COLUMNS], ("train",), None)
-    rows = [row for _, row in itertools.islice(found, _ROWS_TO_GUESS_FROM)]
+    rows = first_rows(source)
     names = list(dict.fromkeys(name for row in rows for name in row))
     # With no rows, the reader has the message.
     if layout := find_layout(_USUAL, names) if rows else _USUAL[0]:
         return layout
     lengths: Counter[str] = Counter()
     for row in rows:
-        lengths.update({name: _text_length(cell) for name, cell in row.items()})
+        lengths.update({name: text_length(cell) for name, cell in row.items()})
     longest = [name for name, length in lengths.most_common(2) if length]
     if not longest:
         columns = name_some([repr(name[:40]) for name in names], limit=12)
@@ -95,7 +101,7 @@ def _choose_columns(source: str) -> Layout:
     return dict(zip(("input", "target"), chosen, strict=False))
 
 
-def _text_length(cell: object) -> int:
+def text_length(cell: object) -> int:
     is_dialogue = isinstance(cell, list) and all(isinstance(turn, dict) for turn in cell)
     return sum(map(str.isalpha, str(cell)[:2000])) if isinstance(cell, str) or is_dialogue else 0
 

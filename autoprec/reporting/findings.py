@@ -6,10 +6,11 @@ import dataclasses
 import enum
 from typing import Any
 
+from autoprec.config import AutoPrecConfig
 from autoprec.planning.plan import Plan, number, percent
 from autoprec.planning.policy import FP16_MAX, Policy
 
-DIAGNOSIS_VERSION = 1
+DIAGNOSIS_VERSION = 2
 
 
 class Verdict(str, enum.Enum):
@@ -60,12 +61,55 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True)
+class InferenceFinding:
+    """How the model runs after `.half()`, with no autocast and no autoprec."""
+
+    # Of the outputs against fp32's. None where they are not finite.
+    error: float | None
+    # The share of positions with fp32's top prediction. None for a model without logits.
+    same_top: float | None
+    # The largest activation that fp16 would have to hold.
+    peak: float
+    guilty: tuple[str, ...]
+    tolerance: float
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.error is None or self.guilty:
+            return Verdict.OVERFLOWS
+        return Verdict.INEXACT if self.error > self.tolerance else Verdict.OK
+
+    @property
+    def headline(self) -> str:
+        return "plain fp16 inference: " + ("safe" if self.verdict is Verdict.OK else f"unsafe, {self.verdict.value}")
+
+    @property
+    def explanation(self) -> str:
+        peak = f"The largest activation is {number(self.peak)}, and fp16 ends at {number(FP16_MAX)}."
+        if self.error is None:
+            return f"After .half() the model gives NaN or an overflow error. {peak}"
+        error = f"error against fp32 is {percent(self.error)}; the tolerance is {percent(self.tolerance)}"
+        return f"After .half() the outputs' {error}. {peak}"
+
+    @property
+    def advice(self) -> str | None:
+        if self.guilty:
+            return "`autoprec export` can write a copy that is safe. Where it cannot, call autoprec.protect(model)."
+        if self.verdict is not Verdict.OK:
+            return "Call autoprec.protect(model), or run the model in fp32."
+        if self.peak * AutoPrecConfig().headroom > FP16_MAX:
+            return "Other inputs may go out of range. `autoprec export` can write a copy with a margin."
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
 class Diagnosis:
     model: str
     # What was measured, as in "3 batches of built-in text".
     sample: str
     device: str
     findings: tuple[Finding, ...]
+    inference: InferenceFinding
 
     @property
     def conditions(self) -> str:
@@ -91,4 +135,13 @@ class Diagnosis:
             "device": self.device,
             "verdicts": {finding.dtype.value: finding.verdict.value for finding in self.findings},
             "formats": formats,
+            "fp16_inference": {
+                "safe": self.inference.verdict is Verdict.OK,
+                "verdict": self.inference.verdict.value,
+                "output_error": self.inference.error,
+                "tolerance": self.inference.tolerance,
+                "same_top_predictions": self.inference.same_top,
+                "largest_activation": self.inference.peak,
+                "guilty_modules": list(self.inference.guilty),
+            },
         }

@@ -9,7 +9,7 @@ from autoprec.planning.names import fold, role
 from autoprec.planning.plan import Entry, Layer, Plan, number, percent
 from autoprec.planning.policy import FP16_MAX, Policy
 from autoprec.reporting.charts import Bar, loss_chart, range_chart, scale_chart
-from autoprec.reporting.findings import Diagnosis, Finding
+from autoprec.reporting.findings import Diagnosis, Finding, InferenceFinding
 from autoprec.reporting.history import History
 from autoprec.reporting.markup import Markup, details, joined, table, tag
 from autoprec.reporting.wording import folded, module_name, plan_headline, range_facts, run_facts
@@ -37,7 +37,9 @@ def run_page(history: History) -> str:
 
 
 def diagnosis_page(diagnosis: Diagnosis) -> str:
-    parts = [tag("div", *map(_verdict, diagnosis.findings), class_="cards verdicts")]
+    inference = diagnosis.inference
+    cards = [_verdict(f"{finding.dtype}: {finding.verdict.value}", finding) for finding in diagnosis.findings]
+    parts = [tag("div", *cards, _verdict(inference.headline, inference, inference.advice), class_="cards verdicts")]
     # The ranges are fp32's, and so the same in every plan.
     if first := next((finding.plan for finding in diagnosis.findings if finding.plan), None):
         parts += [_cards(range_facts(first)), *_ranges(first)]
@@ -59,13 +61,14 @@ def _cards(facts: Mapping[str, str]) -> Markup:
     return tag("dl", *(tag("div", tag("dt", key), tag("dd", text)) for key, text in facts.items()), class_="cards")
 
 
-def _verdict(finding: Finding) -> Markup:
+def _verdict(title: str, finding: Finding | InferenceFinding, advice: str | None = None) -> Markup:
     guilty = [tag("div", tag("code", name)) for name in folded(finding.guilty, limit=6)]
     return tag(
         "div",
-        tag("h2", f"{finding.dtype}: {finding.verdict.value}", class_=finding.verdict.value),
+        tag("h2", title, class_=finding.verdict.value),
         tag("p", finding.explanation),
         *([tag("p", "Guilty modules:", class_="soft"), *guilty] if guilty else ()),
+        *([tag("p", advice)] if advice else ()),
     )
 
 

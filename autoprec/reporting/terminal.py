@@ -44,13 +44,18 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
             f"{finding.dtype}: {finding.verdict.value}",
             *(f"  {x}" for x in _finding_lines(finding)),
         ]
+    inference = diagnosis.inference
+    remarks = [inference.explanation, *_guilty_lines(inference.guilty), *filter(None, [inference.advice])]
+    lines += ["", inference.headline, *(f"  {line}" for line in remarks)]
     return "\n".join(map(printable, lines))
 
 
+def _guilty_lines(names: tuple[str, ...]) -> list[str]:
+    return ["Guilty modules:", *(f"  {name}" for name in folded(names, _MAX_GUILTY_LINES))] if names else []
+
+
 def _finding_lines(finding: Finding) -> list[str]:
-    lines = [finding.explanation]
-    if finding.guilty:
-        lines += ["Guilty modules:", *(f"  {name}" for name in folded(finding.guilty, _MAX_GUILTY_LINES))]
+    lines = [finding.explanation, *_guilty_lines(finding.guilty)]
     if finding.advice:
         lines += [
             finding.advice,

@@ -1,34 +1,30 @@
 """`autoprec doctor` from the command line: kinds of model, data files and output."""
 
 import json
+from pathlib import Path
 
 import cases
 import pytest
-import tokenizers
 import transformers
+from folders import command, saved
 
 from autoprec import AutoPrecError, Plan
-from autoprec.cli import main
 from autoprec.doctor import diagnosis
 from autoprec.doctor.text import BUILT_IN, sample_texts
 
+SAMPLES = Path(__file__).parent.parent / "samples"
 SMALL = {**cases.SIZES, "num_hidden_layers": 1, "max_position_embeddings": 24}
 LONG, SHORT = "The river rose a metre overnight and closed the lower road.", "Road closed."
 
 
-def saved(model, folder, mask_token="<mask>"):
-    words = ["<pad>", "<unk>", "</s>", "<mask>", *"abcdefghijklmnopqrstuvwxyz"]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
-    special = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": mask_token}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
-    model.save_pretrained(folder)
-    return str(folder)
-
-
 def doctor(capsys, *words):
-    capsys.readouterr()
-    return main(["doctor", *map(str, words)]), *capsys.readouterr()
+    return command(capsys, "doctor", *words)
+
+
+def shape(value, path=""):
+    """The keys at every level. Plans have a version of their own."""
+    inner = value.items() if isinstance(value, dict) and not path.endswith(".plan") else ()
+    return {path}.union(*(shape(item, f"{path}.{key}") for key, item in inner))
 
 
 def test_json_is_alone_on_stdout_and_the_files_are_written(tmp_path, capsys, monkeypatch):
@@ -39,13 +35,20 @@ def test_json_is_alone_on_stdout_and_the_files_are_written(tmp_path, capsys, mon
     files = ["--save-plans", tmp_path / "plans", "--html", tmp_path / "page.html"]
     status, out, _ = doctor(capsys, folder, "--json", "--data", tmp_path / "rows.txt", *files)
     result = json.loads(out, parse_constant=pytest.fail)
-    assert (status, result["version"], result["verdicts"]["fp16"]) == (0, 1, "overflows")
+    assert (status, result["version"], result["verdicts"]["fp16"]) == (0, 2, "overflows")
     assert result["verdicts"]["bf16"] in ("ok", "inexact")
     fp16 = result["formats"]["fp16"]
     assert fp16["guilty_modules"] == ["encoder.block.0.layer.1.DenseReluDense.wo"]
     assert Plan.load(tmp_path / "plans/fp16.json").entries == Plan.from_dict(fp16["plan"]).entries
     assert Plan.load(tmp_path / "plans/bf16.json").dtype == "bf16"
-    assert "fp16: overflows" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "fp16: overflows" in page
+    assert "plain fp16 inference: unsafe, overflows" in page
+    assert not result["fp16_inference"]["safe"]
+    assert result["fp16_inference"]["guilty_modules"][0] == fp16["guilty_modules"][0]
+    for version in ("v1", "v2"):
+        assert shape(json.loads((SAMPLES / version / "doctor.json").read_text())) <= shape(result)
+    assert shape(json.loads((SAMPLES / "v2/doctor.json").read_text())) == shape(result)
 
 
 @pytest.mark.parametrize(
@@ -63,14 +66,15 @@ def test_each_kind_of_text_model_is_measured_with_its_own_head(kind, auto_class,
     status, out, _ = doctor(capsys, saved(model, tmp_path), "--save-plans", tmp_path)
     assert status == 0
     assert "fp16: ok" in out
+    assert "plain fp16 inference: safe" in out
     assert Plan.load(tmp_path / "fp16.json").model.name == type(model).__name__
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (transformers.ViTConfig(), "vit model, which doctor cannot feed"),
-        (transformers.WhisperConfig(), "whisper model, which doctor cannot feed"),
+        (transformers.ViTConfig(), "cannot load the processor"),
+        (transformers.PatchTSTConfig(architectures=["PatchTSTModel"]), "patchtst model, which autoprec cannot feed"),
         (transformers.LlamaConfig(quantization_config={"quant_method": "gptq"}), "is quantized"),
         (transformers.LlamaConfig(hidden_size=2**20, num_hidden_layers=1), "GB for its fp32 weights"),
         (transformers.BertConfig(), "has no mask token"),

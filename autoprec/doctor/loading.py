@@ -1,0 +1,114 @@
+"""Loading a `Source` in fp32: to measure it as it would train, or to merge it into one plain model."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import nn
+
+from autoprec.console import explained, note
+from autoprec.doctor.inference import cast_weights, compute_in
+from autoprec.doctor.source import Source
+from autoprec.errors import AutoPrecError
+from autoprec.recipe.models import load_model
+from autoprec.runtime.linear import is_quantized, keep_trainable_layout
+
+CPU = torch.device("cpu")
+
+
+def count_weights(source: Source, model_class: str) -> tuple[int, int]:
+    """All weights, and those of them that are quantized. From the config, so that it costs no download."""
+    maker = getattr(transformers, model_class)
+    with explained(f"cannot build the model {source.name}"), torch.device("meta"):
+        outline = getattr(maker, "from_config", maker)(copy.deepcopy(source.config))
+    packed = [layer for layer in outline.modules() if isinstance(layer, nn.Linear)] if source.quantization else []
+    head = outline.get_output_embeddings()
+    return outline.num_parameters(), sum(layer.weight.numel() for layer in packed if layer is not head)
+
+
+def check_memory(source: Source, needed: float, purpose: str, advice: str) -> None:
+    """A model that is too large would be downloaded, and the process then killed."""
+    memory = psutil.virtual_memory().total
+    if needed > memory:
+        raise AutoPrecError(
+            f"{source.name} needs about {needed / 1e9:,.0f} GB for {purpose}, and this machine "
+            f"has {memory / 1e9:,.0f} GB. {advice}"
+        )
+
+
+def load_trainable(source: Source, model_class: str, device: torch.device) -> Any:
+    """With its adapter trainable. Quantized weights stay packed, and get a new LoRA adapter if they have none."""
+    model = _load_base(source, model_class, device)
+    if source.adapter:
+        return _with_adapter(model, source.adapter, is_trainable=True).eval()
+    if source.quantization:
+        import peft
+
+        note("quantized weights cannot be trained, so a new LoRA adapter on each linear layer is measured")
+        with explained(f"cannot add a LoRA adapter to {source.name}"):
+            return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).eval()
+    return model
+
+
+def load_unpacked(source: Source, model_class: str) -> Any:
+    """On the CPU, with every weight in fp32. An adapter is attached, and `merged` removes it."""
+    model = _load_base(source, model_class, CPU)
+    if source.quantization:
+        note("unpacking the quantized weights")
+        model = model.dequantize(torch.float32)
+    return _with_adapter(model, source.adapter, is_trainable=False).eval() if source.adapter else model
+
+
+def merged(model: Any) -> Any:
+    if not hasattr(model, "peft_config"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise AutoPrecError(
+            "this adapter adds virtual tokens, which cannot be merged into weights. Export its base model, or load "
+            "both and call autoprec.protect(model)."
+        )
+    note("merging the adapter")
+    _untie_if_adapted(model.get_base_model())
+    with explained("cannot merge the adapter"):
+        return model.merge_and_unload()
+
+
+def _load_base(source: Source, model_class: str, device: torch.device) -> Any:
+    # A head that the checkpoint lacks is drawn at random.
+    torch.manual_seed(0)
+    if not source.quantization:
+        return load_model(source.base, model_class, source.config, torch.float32).to(device)
+    model = load_model(source.base, model_class, source.config, torch.float32, device_map={"": device})
+    for layer in filter(is_quantized, model.modules()):
+        keep_trainable_layout(layer)
+    # transformers keeps the dtype that a quantized checkpoint's other weights were saved in.
+    cast_weights(model, torch.float32)
+    compute_in(model, torch.float16)
+    return model
+
+
+def _with_adapter(model: Any, adapter: str, is_trainable: bool) -> Any:
+    import peft
+
+    with explained(f"cannot load the adapter {adapter}"):
+        return peft.PeftModel.from_pretrained(model, adapter, is_trainable=is_trainable, torch_device=str(model.device))
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """An adapter on one of two tied layers would otherwise be merged into both."""
+    import peft
+
+    tied = getattr(model.config, "tie_word_embeddings", False)
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()] if tied else []
+    wrappers = (peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.AuxiliaryTrainingWrapper)
+    if not any(isinstance(layer, wrappers) for layer in layers):
+        return
+    for layer in layers:
+        if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
+            base = layer.get_base_layer()
+            base.weight = nn.Parameter(base.weight.detach().clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
