@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from autoprec.runtime.patching import replaced, without_fused_encoders
 from autoprec.runtime.tensors import HALVES
+from autoprec.runtime.tf32 import without_tf32
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
@@ -45,34 +46,8 @@ def alike_in_any_dtype() -> Iterator[None]:
 
 @contextlib.contextmanager
 def true_fp32(device_type: str) -> Iterator[None]:
-    """Products, convolutions and recurrent layers with fp32's whole mantissa: no TF32, and no bf16 inside.
-
-    torch has older switches for this and newer ones, and refuses to read an older one that the newer ones
-    contradict. Models do read them, so both kinds are set.
-    """
-    backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    # Each follows the ones before it, until it is set itself.
-    newer = (backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
-
-    def set_newer(values: list[str]) -> None:
-        for switch, value in zip(newer, values, strict=True):
-            if switch.fp32_precision != value:
-                switch.fp32_precision = value
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(without_fused_encoders())
-        stack.callback(set_newer, [switch.fp32_precision for switch in newer])
-        set_newer(["ieee"] * len(newer))
-        if (products := torch.get_float32_matmul_precision()) != "highest":
-            stack.callback(torch.set_float32_matmul_precision, products)
-            torch.set_float32_matmul_precision("highest")
-        try:
-            _ = cudnn.allow_tf32
-        except RuntimeError:
-            # It contradicts the newer ones, so it is on.
-            stack.callback(setattr, cudnn, "allow_tf32", True)
-            cudnn.allow_tf32 = False
+    """Every module runs, and every product has fp32's whole mantissa."""
+    with without_fused_encoders(), without_tf32(device_type):
         yield
 
 

@@ -8,22 +8,36 @@ from typing import Any
 
 import torch
 
-from autoprec.runtime.patching import replaced
-
 
 @contextlib.contextmanager
 def without_tf32(device_type: str) -> Iterator[None]:
-    """True fp32 products for the length of the block, whichever way the user has allowed TF32."""
+    """True fp32 products, convolutions and recurrent layers for the length of the block, whatever the user has set.
+
+    torch has older switches for this and newer ones, and refuses to read an older one that the newer ones
+    contradict. Models do read them, so both kinds are set.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    # Some CPUs have such a mode too. A switch that is not set follows a more general one, so those go first.
+    on_cuda = [cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device_type == "cuda" else []
+    newer = [backends, *on_cuda, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+    def set_newer(values: list[str]) -> None:
+        for switch, value in zip(newer, values, strict=True):
+            if switch.fp32_precision != value:
+                switch.fp32_precision = value
+
     with contextlib.ExitStack() as stack:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        families: Any = ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn]))  # type: ignore[attr-defined]
-        for family, operations in families if device_type == "cuda" else ():
-            # torch has an older switch for each family and a newer one for each operation. It refuses to read
-            # the older once they disagree, so that one goes first.
-            with contextlib.suppress(RuntimeError):
-                if family.allow_tf32:
-                    stack.enter_context(replaced(family, "allow_tf32", False))
-            for operation in operations:
-                if operation.fp32_precision == "tf32":
-                    stack.enter_context(replaced(operation, "fp32_precision", "ieee"))
+        stack.callback(set_newer, [switch.fp32_precision for switch in newer])
+        set_newer(["ieee"] * len(newer))
+        if device_type == "cuda":
+            if (products := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, products)
+                torch.set_float32_matmul_precision("highest")
+            try:
+                _ = cudnn.allow_tf32
+            except RuntimeError:
+                # It contradicts the newer ones, so it is on.
+                stack.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
         yield

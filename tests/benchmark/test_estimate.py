@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.estimate import A100, T4, at_full_size, card_named, extrapolated
 from benchmarks.kernels import Kernel, Trace, tracing
 
@@ -53,6 +54,13 @@ def test_a_product_counts_in_its_operands_dtype():
         torch.mm(left.float(), right[0].float())
     assert [kernel.flops for kernel in trace.kernels if kernel.flops] == [2 * 32 * 16 * 16] * 2
     assert trace.share_in_16_bits == 0.5
+
+
+def test_a_product_with_an_fp32_result_counts_as_16_bits(device):
+    values = torch.ones(8, 8, dtype=torch.float16, device=device)
+    with rehearsal(device, torch.float16), tracing() as trace:
+        torch.mm(values, values, out_dtype=torch.float32)
+    assert trace.kernels == [Kernel("mm", 2 * 128 + 256, 2 * 8**3, torch.float16)]
 
 
 def test_attention_is_one_kernel_each_way_unless_it_is_grouped_in_fp32(device):
