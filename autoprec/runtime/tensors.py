@@ -109,6 +109,9 @@ def is_transformed() -> bool:
 
 
 def _is_record(value: Any) -> bool:
+    # torch 2.10 cannot compile `hasattr` on the type of None.
+    if value is None:
+        return False
     kinds = (types.SimpleNamespace, torch.distributions.Distribution)
     record = isinstance(value, kinds) or (
         hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Mapping)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.runtime.kernels import mm_fp32
 from benchmarks.estimate import A100, T4, at_full_size, card_named, extrapolated
 from benchmarks.kernels import Kernel, Trace, tracing
 
@@ -58,8 +58,8 @@ def test_a_product_counts_in_its_operands_dtype():
 
 def test_a_product_with_an_fp32_result_counts_as_16_bits(device):
     values = torch.ones(8, 8, dtype=torch.float16, device=device)
-    with rehearsal(device, torch.float16), tracing() as trace:
-        torch.mm(values, values, out_dtype=torch.float32)
+    with tracing() as trace:
+        mm_fp32(values, values)
     assert trace.kernels == [Kernel("mm", 2 * 128 + 256, 2 * 8**3, torch.float16)]
 
 
