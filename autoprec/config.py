@@ -47,6 +47,7 @@ class AutoPrecConfig:
     plan: Any = None
     on_bad_batch: str = "skip"
     max_consecutive_skips: int = 20
+    verify_every: int | str | None = "auto"
 
     def __post_init__(self) -> None:
         checked = {
@@ -58,6 +59,7 @@ class AutoPrecConfig:
             "overrides": _overrides(self.overrides),
             "on_bad_batch": _choice(self.on_bad_batch, "on_bad_batch", {"skip": "skip", "raise": "raise"}),
             "max_consecutive_skips": _whole(self.max_consecutive_skips, "max_consecutive_skips", least=1),
+            "verify_every": _verify_every(self.verify_every),
         }
         if not (self.plan is None or isinstance(self.plan, str | os.PathLike) or hasattr(self.plan, "entries")):
             raise AutoPrecError(f"plan is {self.plan!r}; give a Plan or the path of a saved one.")
@@ -141,6 +143,14 @@ def _tolerance(value: object) -> float | None:
     if not 0 < _number(value) < math.inf:
         raise AutoPrecError(f"tolerance is {value!r}; use a fraction above 0, such as 0.05 for 5%, or None.")
     return _number(value)
+
+
+def _verify_every(value: object) -> int | str | None:
+    if _word(value) in ("auto", "none", "null"):
+        return "auto" if _word(value) == "auto" else None
+    if not (_number(value) >= 1 and _number(value).is_integer()):
+        raise AutoPrecError(f"verify_every is {value!r}; use auto, a number of steps, or None for warm-up only.")
+    return int(_number(value))
 
 
 def _overrides(value: object) -> dict[str, str]:

@@ -135,7 +135,7 @@ class _Examination:
         tuner.progress.warmup_left = len(self._cases)
         try:
             for batch, reference in self._cases:
-                tuner.warm_up(self._prober, batch, reference, true_loss=True)
+                tuner.verify(self._prober, batch, reference, true_loss=True)
         except AutoPrecError:
             return None
         return tuner.plan

@@ -20,6 +20,8 @@ class LogMixin(TrainerPart):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.is_in_train and ("loss" in logs or "train_loss" in logs):
             session = self._bound_session()
+            if (error := session.tally.since(self._tally_at_log).gradient_error) is not None:
+                logs["gradient_error"] = error
             if "loss" in logs and "learning_rate" in logs:
                 logs["loss"] = _true_loss(logs["loss"], session.tally.since(self._tally_at_log))
                 self._tally_at_log = session.tally

@@ -89,6 +89,8 @@ class Plan:
     gradient_error: float | None = None
     layers: tuple[Layer, ...] = dataclasses.field(default=(), repr=False)
     estimate: Estimate | None = None
+    # What the last check had in place of a verification, or what it left out.
+    unverified: str | None = None
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -140,6 +142,8 @@ class Plan:
         lines = [f"autoprec: {self._headline()}", *(f"  {line}" for line in describe(self.entries))]
         if self.gradient_error is not None:
             lines.append(f"  gradient error against fp32: {percent(self.gradient_error)}")
+        if self.unverified is not None:
+            lines.append(f"  not verified: {self.unverified}")
         if self.estimate is not None:
             lines.append(f"  {self.estimate}")
         return "\n".join(lines)
@@ -184,6 +188,7 @@ class Plan:
                 gradient_error=None if data.get("gradient_error") is None else _finite(data["gradient_error"]),
                 layers=tuple(_layer(layer) for layer in data.get("layers", ())),
                 estimate=None if data.get("estimate") is None else _estimate(data["estimate"]),
+                unverified=None if data.get("unverified") is None else str(data["unverified"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             problem = f"the key {error} is missing" if isinstance(error, KeyError) else error

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from autoprec.planning.names import role
 from autoprec.planning.plan import Entry, Layer, Plan, number
 from autoprec.planning.policy import FP16_MAX, FP16_MIN_NORMAL, Policy, width
-from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Site, operation
+from autoprec.planning.profile import INPUT, OUTPUT, RAISE, ModuleProfile, Profile, Site, operation
 
 # A tensor counts as underflowing when fp16's lower end costs it more than this relative error.
 MAX_UNDERFLOW = 0.02
@@ -76,18 +76,19 @@ class Planner:
         return plan.widened(first.values())
 
     def cover_faults(self, plan: Plan, profile: Profile, faults: Iterable[Site]) -> Plan:
-        """Widen modules that gave an infinity or a NaN where fp32 gives none."""
+        """Widen modules that gave an infinity, a NaN or an exception where fp32 gives none."""
         policies = plan.policies
         entries = []
         for name, site in faults:
             reason = f"`{operation(site)}` leaves the range of {plan.fast}, and is finite in fp32"
+            reason = f"raises an exception in {plan.fast}, and none in fp32" if site == RAISE else reason
             # A module that fails in fp32 was handed a broken value by its caller.
             while policies.get(name) is Policy.FP32 and (caller := profile[name].caller) is not None:
                 name = caller
             # Each time that a module fails, it goes up a step.
             old = policies.get(name, plan.fast)
             steps = [self._forward_remedy(profile[name]), self.remedy(profile[name]), Policy.FP32]
-            steps = steps if plan.fast is Policy.FP16 else steps[1:]
+            steps = steps[2:] if site == RAISE else steps if plan.fast is Policy.FP16 else steps[1:]
             policy = next((step for step in steps if width(step, plan.fast) > width(old, plan.fast)), Policy.FP32)
             entries.append(Entry(name, policy, "overflow", reason, {"limit": FP16_MAX}))
         return plan.widened(entries)

@@ -12,6 +12,8 @@ from autoprec.planning.policy import FP16_MIN_NORMAL, FP16_MIN_SUBNORMAL
 # Sites that are no operation: the tensors at a module's boundary.
 INPUT = "input"
 OUTPUT = "output"
+# Where a module has raised an exception.
+RAISE = "raise"
 
 
 @dataclasses.dataclass(frozen=True)

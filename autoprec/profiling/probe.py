@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from autoprec.errors import AutoPrecError
 from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Site, merge_profiles
 from autoprec.profiling.conditions import alike_in_any_dtype, true_fp32
 from autoprec.profiling.meter import Meter
+from autoprec.profiling.origin import Origin, Origins
 from autoprec.profiling.ranges import RangeRecorder
 from autoprec.profiling.sketch import distance, sketch
 from autoprec.profiling.trace import Trace, is_overflow_error
@@ -24,7 +26,10 @@ from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.snapshot import Snapshots
-from autoprec.runtime.tensors import HALVES, floats
+from autoprec.runtime.tensors import HALVES, floats, to_host
+
+OutputKey = tuple[int, int]
+"""One tensor of a call's outputs: its position among them, and their number."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +41,30 @@ class Batch:
     trains: bool = True
     inputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    def forward_only(self) -> Batch:
+        """The same pass without a graph."""
+
+        def run() -> Any:
+            # Inference mode would hide the single operations from the profiler.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.run()
+
+        return dataclasses.replace(self, run=run, trains=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """A batch in fp32. All but `gradients` and `first_nonfinite` is the same on every rank."""
+    """A batch in fp32. All but `gradients`, `first_nonfinite` and `masked` is the same on every rank."""
 
     profile: Profile
     finite: bool
     gradients: torch.Tensor
     first_nonfinite: Site | None
     without_gradient: frozenset[int]
+    # Whether any gradient is other than zero.
+    has_gradient: bool = True
+    # The outputs that hold a mask's -inf in fp32 too.
+    masked: frozenset[OutputKey] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +75,27 @@ class Trial:
     error: float
     in_fp16: Sequence[Site] = ()
     usage: Usage | None = None
+    # Whether the loss or the outputs were finite, so that any fault lies in the backward pass.
+    forward_is_finite: bool = True
+    # The exception that ended the pass, as text.
+    raised: str | None = None
 
 
-def is_broken(outputs: Any, device: torch.device) -> torch.Tensor:
-    """1 if there is a NaN or an infinity in `outputs`, else 0. Only logits may hold -inf, from a mask."""
-    broken = torch.zeros((), dtype=torch.bool, device=device)
-    for tensor in floats(outputs):
-        top = tensor.detach().max() if tensor.ndim else tensor.detach().abs()
-        broken = broken | ~(top < math.inf).to(device)
+def is_broken(outputs: Any, device: torch.device, masked: Collection[OutputKey] | None = None) -> torch.Tensor:
+    """1 if there is a NaN or an infinity in `outputs`, else 0. A mask's -inf may be in those that are `masked`,
+    and with None in any that is no scalar."""
+    broken, tensors = torch.zeros((), dtype=torch.bool, device=device), list(floats(outputs))
+    for index, tensor in enumerate(tensors):
+        low, high = torch.aminmax(tensor.detach())
+        may_mask = tensor.ndim and (masked is None or (index, len(tensors)) in masked)
+        broken = broken | ~((high if may_mask else torch.maximum(high, -low)) < math.inf).to(device)
     return broken
+
+
+def _masked(outputs: Any) -> frozenset[OutputKey]:
+    tensors = list(floats(outputs))
+    lows = to_host([tensor.detach().min() for tensor in tensors]) if any(t.ndim for t in tensors) else []
+    return frozenset((index, len(tensors)) for index, low in enumerate(lows) if low < -1e38)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +127,7 @@ class Prober:
         costs: Costs | None = None,
     ) -> Trial:
         """`traced` notes the sites that run in fp16. With `costs`, the pass's kernels are added up too."""
-        trace = Trace()
+        trace, raised = Trace(), None
         meter = Meter(costs, self.models.named_parameters().values()) if costs else None
         with self._quietly(), self.models.trying(policies, measuring=True):
             try:
@@ -104,17 +135,37 @@ class Prober:
                     with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
                         outputs = batch.run()
                     self._backward(batch, outputs, scale)
-                broken = is_broken(outputs, self.ranks.device) | bool(trace.refused)
-            except RuntimeError as error:
-                if not is_overflow_error(error):
+                broken = is_broken(outputs, self.ranks.device, reference.masked) | bool(trace.refused)
+            except Exception as error:
+                if not self.may_be_precision(error):
                     raise
-                broken = torch.ones((), device=self.ranks.device)
+                broken, raised = torch.ones((), device=self.ranks.device), f"{type(error).__name__}: {error}"
             gradients = sketch(self._trained(batch), self.ranks.device) / scale
         failed, apart, size = self.ranks.mean([broken, *distance(gradients, reference.gradients)])
         finite = not failed and math.isfinite(apart)
         in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
         usage = self.ranks.gather(meter.usage)[0] if meter else None
-        return Trial(finite, (math.sqrt(apart / size) if size else 0.0) if finite else math.inf, in_fp16, usage)
+        raised = next(filter(None, self.ranks.gather(raised)), None) if failed else None
+        relative = (math.sqrt(apart / size) if size else 0.0) if finite else math.inf
+        return Trial(finite, relative, in_fp16, usage, not failed, raised)
+
+    def may_be_precision(self, error: BaseException) -> bool:
+        """Whether a wider plan could cure the exception of a 16-bit pass. Only a pass in fp32 can tell for sure."""
+        # Under FSDP, a rank that has left its pass early would keep the others waiting.
+        if self.models.sharded:
+            return is_overflow_error(error)
+        return isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError | AutoPrecError)
+
+    def origin(self, batch: Batch) -> Origin | None:
+        """Where this rank's infinity or NaN arises, for a batch that fails in fp32."""
+        origins = Origins()
+        with self._quietly(), self.in_fp32():
+            with InFp32(), origins.tracking(self.models), origins:
+                outputs = batch.run()
+                # Only a mask's -inf would be no fault of the outputs.
+                found = origins.of(outputs) if is_broken(outputs, self.ranks.device) else None
+                self._backward(batch, outputs, 1.0)
+            return found or origins.of([weight.grad for weight in self._trained(batch)])
 
     def sites_in_fp16(self, batch: Batch, policies: Mapping[str, Policy]) -> list[Site]:
         return self._union(list(self._traced(batch, policies, Trace()).in_fp16))
@@ -155,21 +206,30 @@ class Prober:
             gradients = sketch(parameters, self.ranks.device)
             missing = {index for index, weight in enumerate(parameters) if weight.grad is None}
         broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.square().sum().isfinite())
+        nonzero = recorder.ledger.add(gradients.any())
         recorder.ledger.settle()
-        results = self.ranks.gather((recorder.profile(), bool(recorder.ledger.value(broken)), missing))
+        flags = bool(recorder.ledger.value(broken)), bool(recorder.ledger.value(nonzero))
+        results = self.ranks.gather((recorder.profile(), flags, missing))
         return Reference(
             profile=merge_profiles([profile for profile, _, _ in results]),
-            finite=not any(failed for _, failed, _ in results),
+            finite=not any(failed for _, (failed, _), _ in results),
             gradients=gradients,
             first_nonfinite=recorder.first_nonfinite(),
             without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*(r[2] for r in results))),
+            has_gradient=any(nonzero for _, (_, nonzero), _ in results),
+            masked=_masked(outputs),
         )
 
     def _traced(self, batch: Batch, policies: Mapping[str, Policy], trace: Trace, dropout: bool = False) -> Trace:
         # FSDP would wait for the backward pass of a graph. Elsewhere the loss may need one, as a penalty does.
         graph = torch.no_grad() if self.models.sharded else _NOTHING
         with self._quietly(dropout), self.models.trying(policies), trace.tracking(self.models), graph, trace:
-            batch.run()
+            try:
+                batch.run()
+            except Exception as error:
+                if not self.may_be_precision(error):
+                    raise
+                trace.note_exception()
         return trace
 
     def _trained(self, batch: Batch) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoprec.planning.profile import OUTPUT, Profile, Site
+from autoprec.planning.profile import OUTPUT, RAISE, Profile, Site
 from autoprec.profiling.ledger import Ledger
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.fp32 import computes, is_sharded
@@ -33,9 +33,12 @@ class Trace(TorchDispatchMode, Tracker):
         Tracker.__init__(self)
         self.in_fp16: dict[Site, None] = {}
         self.refused: list[Site] = []
+        self._raised: list[Site] = []
         self._profile = profile
         self._ledger = Ledger()
-        self._checks: list[tuple[Site, int, float]] = []
+        self._checks: list[tuple[Site, int, float, bool]] = []
+        # The modules that have been entered and have not returned. After an exception, the last one raised it.
+        self._open: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_sharded(types):
@@ -59,7 +62,16 @@ class Trace(TorchDispatchMode, Tracker):
                 self._check(site, func, args, result, self._profile)
         return output
 
+    def entered(self, call: Call) -> None:
+        self._open = [one.name for one in self.stack]
+
+    def note_exception(self) -> None:
+        """The pass has ended in one."""
+        if self._open and self._profile is not None and self._open[-1] in self._profile:
+            self._raised = [(self._open[-1], RAISE)]
+
     def left(self, call: Call, output: Any) -> None:
+        self._open = [one.name for one in self.stack[:-1]]
         result = next(floats(output), None)
         if result is not None and result.dtype is torch.float16:
             self.in_fp16[call.name, OUTPUT] = None
@@ -67,12 +79,12 @@ class Trace(TorchDispatchMode, Tracker):
     def faults(self) -> list[Site]:
         self._ledger.settle()
         faults = list(self.refused)
-        for site, ticket, limit in self._checks:
+        for site, ticket, limit, may_mask in self._checks:
             extent = self._ledger.extent(ticket)
-            # Masks make -inf all the time. A real one shows in the fp32 pass, or turns into a NaN later.
-            if not extent.high < math.inf or extent.peak > limit:
+            if not extent.high < math.inf or extent.peak > limit or (extent.low == -math.inf and not may_mask):
                 faults.append(site)
-        return faults
+        # An exception may only follow from an earlier fault, or from the value that this pass put in its place.
+        return faults or self._raised
 
     def _check(self, site: Site, func: Any, args: Any, result: torch.Tensor, profile: Profile) -> None:
         if site[1] in profile[site[0]].nonfinite:
@@ -80,9 +92,12 @@ class Trace(TorchDispatchMode, Tracker):
         narrowing = func is torch.ops.aten._to_copy.default and result.dtype in HALVES
         measured = next(floats(args[0]), result) if narrowing else result
         limit = torch.finfo(result.dtype).max
-        self._checks.append((site, self._ledger.add_extent(measured), limit))
+        # Masks make -inf all the time. It is an overflow in a linear layer, and where fp32 has a large value.
+        module = profile[site[0]]
+        may_mask = not module.linear and module.peaks.get(site[1], 0.0) <= limit
+        self._checks.append((site, self._ledger.add_extent(measured), limit, may_mask))
         # In place and unseen by autograd: this pass has no backward.
-        result.nan_to_num_(0.0, limit, -math.inf)
+        result.nan_to_num_(0.0, limit, -math.inf if may_mask else -limit)
 
 
 def _fitting(value: Any) -> Any:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from autoprec.planning.plan import number
+from autoprec.planning.plan import number, percent
 from autoprec.planning.policy import FP16_MAX, FP16_MIN_NORMAL, FP16_MIN_SUBNORMAL
 from autoprec.reporting.history import Event
 from autoprec.reporting.markup import Markup, tag
@@ -133,6 +133,20 @@ def scale_chart(values: Sequence[tuple[int, float]], events: Sequence[Event], st
     for step, power in powers[1:]:
         stairs += [(step, stairs[-1][1]), (step, power)]
     return frame.svg("Loss scale by step", [*parts, *_timeline(frame, events), *_curve(frame, stairs)])
+
+
+def error_chart(values: Sequence[tuple[int, float]], events: Sequence[Event], steps: range) -> Markup:
+    """On a logarithmic axis, with a dot for each check."""
+    decades = [(step, _decade(max(error, 1e-5))) for step, error in values]
+    low, high = math.floor(min(-2, *(d for _, d in decades))), math.ceil(max(-1, *(d for _, d in decades)))
+    frame = _Frame(140, steps[0], steps[-1], low, high)
+    ticks = range(low, high + 1, math.ceil((high - low) / 5))
+    parts = [part for decade in ticks for part in frame.y_tick(decade, f"{10.0 ** (decade + 2):g}%")]
+    for _, members in _chunks(list(zip(values, decades, strict=True)), _MAX_POINTS):
+        (step, error), (_, decade) = max(members, key=lambda member: member[0][1])
+        title = tag("title", f"step {step:,}: {percent(error)}")
+        parts.append(tag("circle", title, cx=frame.x(step), cy=frame.y(decade), r=3, class_="end"))
+    return frame.svg("Gradient error by step", [*parts, *_timeline(frame, events), *_curve(frame, decades)])
 
 
 def _timeline(frame: _Frame, events: Sequence[Event]) -> list[Markup]:

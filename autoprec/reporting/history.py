@@ -30,6 +30,8 @@ class Event:
     step: int
     kind: str
     message: str
+    # The gradient error, for a check against fp32 or the start of a search.
+    error: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +46,15 @@ class History:
     def steps_with(self, kind: str) -> int:
         return len({event.step for event in self.events if event.kind == kind})
 
+    def errors(self) -> list[tuple[int, float]]:
+        """The measured gradient errors, by step. A step with a search has one from before it and one from after."""
+        return [(e.step, e.error) for e in self.events if e.kind in ("verify", "search") and e.error is not None]
+
     def episodes(self) -> list[tuple[str, Event]]:
         """The events under their steps, with each repetition of one kind folded into its last."""
         groups: list[list[Event]] = []
-        for event in self.events:
+        # A check that found a figure is in the chart.
+        for event in (one for one in self.events if one.kind != "verify" or one.error is None):
             # A failing stretch alternates two kinds, such as bad_batch and skip.
             recent = [g for g in groups[-2:] if g[-1].kind == event.kind and event.step - g[-1].step == 1]
             if recent and event.kind != "plan_change":
@@ -114,7 +121,7 @@ class _Log:
         step = record["step"]
         if record["kind"] != "step":
             message = str(record.get("message", "")).removeprefix(f"step {step}: ")
-            self._pending.append(Event(step, record["kind"][:40], message[:_MAX_MESSAGE]))
+            self._pending.append(Event(step, record["kind"][:40], message[:_MAX_MESSAGE], _finite(record.get("error"))))
             return
         if self.points and step <= self.points[-1].step:
             self._rewind(step)

@@ -8,7 +8,7 @@ from importlib import resources
 from autoprec.planning.names import fold, role
 from autoprec.planning.plan import Entry, Layer, Plan, number, percent
 from autoprec.planning.policy import FP16_MAX, Policy
-from autoprec.reporting.charts import Bar, loss_chart, range_chart, scale_chart
+from autoprec.reporting.charts import Bar, error_chart, loss_chart, range_chart, scale_chart
 from autoprec.reporting.findings import Diagnosis, Finding, InferenceFinding
 from autoprec.reporting.history import History
 from autoprec.reporting.markup import Markup, details, joined, table, tag
@@ -121,6 +121,8 @@ def _range_table(layers: Sequence[Layer]) -> Markup:
 def _plan(plan: Plan) -> Iterator[Markup]:
     error = "" if plan.gradient_error is None else f" Gradient error against fp32: {percent(plan.gradient_error)}."
     yield tag("p", f"{plan_headline(plan)}.{error}")
+    if plan.unverified is not None:
+        yield tag("p", f"Not verified: {plan.unverified}", class_="note")
     if plan.estimate is not None:
         yield tag("p", f"The {plan.estimate}.", class_="soft")
     groups: dict[tuple[str, Policy, str], list[Entry]] = {}
@@ -160,6 +162,8 @@ def _training(history: History) -> Iterator[Markup]:
         yield tag("p", *map(_key, dict.fromkeys(event.kind for event in marked)), class_="soft")
     if losses:
         yield from (tag("h3", "Loss by step"), loss_chart(losses, marked, steps))
+    if errors := history.errors():
+        yield from (tag("h3", "Gradient error against fp32 by step"), error_chart(errors, marked, steps))
     if scaled:
         yield from (tag("h3", "Loss scale by step"), scale_chart(scales, marked, steps))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from autoprec.planning.names import fold
-from autoprec.planning.plan import Plan, number
+from autoprec.planning.plan import Plan, number, percent
 from autoprec.reporting.history import History
 
 _TALLIES = {"skip": "skipped", "fp32_step": "redone in fp32", "plan_change": "widened the plan"}
@@ -47,6 +47,8 @@ def run_facts(history: History) -> dict[str, str]:
     if set(scales) - {1.0}:
         moved = f" (from {number(min(scales))} to {number(max(scales))})" if len(set(scales)) > 1 else ""
         facts["loss scale"] = number(scales[-1]) + moved
+    if errors := [error for _, error in history.errors()]:
+        facts["gradient error"] = f"{percent(errors[-1])} at the last check, {percent(max(errors))} at worst"
     if history.plan is not None:
         facts |= range_facts(history.plan)
     return facts

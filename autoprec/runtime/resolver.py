@@ -181,9 +181,17 @@ def _with_base(module: nn.Module) -> list[nn.Module]:
     return [module, *(child for name, child in module.named_children() if name == "base_layer")]
 
 
+def _layers_in(child: nn.Module) -> list[nn.Module]:
+    """`child`, and if it is a container, its first member."""
+    first = next(child.children(), None) if isinstance(child, nn.Sequential) or is_collection(child) else None
+    return [child] if first is None else [child, *_layers_in(first)]
+
+
 def _shown(module: nn.Module) -> tuple[upcast.Slot, ...]:
     """The weights that a wide module sees in fp32."""
     # A lookup rounds nothing, so it is enough to widen its result.
     own = () if isinstance(module, nn.Embedding) else _slots(module)
-    children = _slots(*(owner for child in module.children() for owner in _with_base(child)))
+    # A module often casts its inputs to the dtype of a layer that it reaches through a container.
+    layers = (layer for child in module.children() for layer in _layers_in(child))
+    children = _slots(*(owner for layer in layers for owner in _with_base(layer)))
     return own + tuple(slot for slot in children if getattr(*slot).numel() <= _MAX_SHOWN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -59,7 +60,11 @@ class Audit:
         if missing is None:
             idle = prober.ranks.gather({name for name, weight in trainable.items() if weight.grad is None})
             missing = {id(trainable[name]) for name in set.intersection(*idle)}
-        still_missing = self._reconnect(batch, missing) if batch is not None and missing else missing
+        still_missing = missing
+        if batch is not None and missing:
+            # A model that cannot be measured gets no repair, and is judged all the same.
+            with contextlib.suppress(Exception):
+                still_missing = self._reconnect(batch, missing)
         if conclusive:
             _judge_reach(trainable, still_missing, self._journal)
             self._reach_is_known = True

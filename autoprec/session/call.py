@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from autoprec.planning.policy import Policy
-from autoprec.profiling.probe import Batch, is_broken
-from autoprec.profiling.trace import is_overflow_error
+from autoprec.profiling.probe import Batch, OutputKey, is_broken
 from autoprec.runtime.fp32 import InFp32
 from autoprec.session import causes
+from autoprec.session.diagnosis import diagnose
 from autoprec.session.tools import Tools
 
 
@@ -20,50 +16,56 @@ class Call:
     """Made before the pass and finished after it, so that the model itself can run in between under torch.compile.
 
     `probe` is what gets profiled: the pass itself, or a cheaper one through the same modules.
+    `masked` has the outputs that are known to hold a mask's -inf, and this call adds those that it learns of.
     """
 
-    def __init__(self, tools: Tools, probe: Batch, training: bool) -> None:
+    def __init__(self, tools: Tools, probe: Batch, training: bool, masked: set[OutputKey]) -> None:
         self.tools, self.training = tools, training
-        self._probe = dataclasses.replace(probe, run=_without_graph(probe.run), trains=False)
+        self._probe, self._masked = probe.forward_only(), masked
         self._rewind, self._restore = tools.prober.snapshots.randomness(), tools.prober.snapshots.state()
 
     def profile(self) -> None:
         """Fit the plan beforehand, since a model can hide an overflow from the check on its outputs."""
-        prober = self.tools.prober
-        reference = prober.reference(self._probe)
-        if reference.finite:
-            self.tools.tuner.fit(prober, self._probe, reference, 1.0, calibrate=False)
+        self.tools.tuner.fit_forward(self.tools.prober, self._probe)
 
     def finish(self, outputs: Any, again: Callable[[], Any]) -> tuple[Any, str | None]:
         """`outputs` if they are finite, and otherwise those of a replay. They may be the pass's exception.
 
-        For a batch that fails in fp32 too, the cause comes with them.
+        For a batch that no plan saves, the cause comes with them.
         """
-        if isinstance(outputs, BaseException) and not is_overflow_error(outputs):
+        if isinstance(outputs, Exception) and not self.tools.prober.may_be_precision(outputs):
             raise outputs
         if not self._is_broken(outputs):
             return outputs, None
-        prober, tuner, journal = self.tools.prober, self.tools.tuner, self.tools.journal
-        self._undo()
-        reference = prober.reference(self._probe)
-        if not reference.finite:
-            cause, outputs = causes.explain(prober, self._probe, reference), again()
-            if self.training:
-                self._restore()
-            return outputs, cause
-        obstacle = tuner.repair(prober, self._probe, reference).obstacle
-        outputs = again()
-        if tuner.plan.dtype is Policy.FP32 or not self._is_broken(outputs):
-            return outputs, None
-        self._undo()
+        for thorough in (False, True):
+            self._undo()
+            found = diagnose(self.tools, self._probe, thorough)
+            self._masked |= found.masked
+            if not found.measured and isinstance(outputs, Exception):
+                # It raises in fp32 too.
+                raise outputs
+            outputs = attempt(again)
+            if not self._is_broken(outputs):
+                return outputs, None
+            if found.bad_batch or found.obstacle or not found.measured:
+                break
+        cause = found.bad_batch or causes.NOT_EXAMINED
+        if found.measured and not found.bad_batch:
+            cause = f"is not finite under any plan: {found.obstacle or 'it fails only with its dropout masks.'}"
+            # A backward pass could not follow the forward pass into fp32.
+            if not self.training:
+                self._undo()
+                with self.tools.prober.in_fp32(), InFp32():
+                    return again(), None
+        if isinstance(outputs, Exception):
+            raise outputs
         if self.training:
-            raise journal.stop(f"step {journal.step} overflows: {obstacle or 'no plan keeps it finite.'}")
-        with prober.in_fp32(), InFp32():
-            return again(), None
+            self._restore()
+        return outputs, cause
 
     def _is_broken(self, outputs: Any) -> bool:
         ranks = self.tools.ranks
-        return ranks.mean([is_broken(outputs, ranks.device) | isinstance(outputs, BaseException)])[0] > 0
+        return ranks.mean([is_broken(outputs, ranks.device, self._masked) | isinstance(outputs, Exception)])[0] > 0
 
     def _undo(self) -> None:
         self._rewind()
@@ -76,12 +78,3 @@ def attempt(function: Callable[[], Any]) -> Any:
         return function()
     except Exception as error:
         return error
-
-
-def _without_graph(function: Callable[[], Any]) -> Callable[[], Any]:
-    def run() -> Any:
-        # Inference mode would hide the single operations from the profiler.
-        with torch.inference_mode(False), torch.no_grad():
-            return function()
-
-    return run

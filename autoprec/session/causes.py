@@ -9,41 +9,55 @@ from typing import Any
 import torch
 
 from autoprec.errors import name_some
-from autoprec.planning.profile import OUTPUT, operation
-from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.profiling.origin import Origin
+from autoprec.profiling.probe import Batch, Prober
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.models import Models
 from autoprec.runtime.tensors import floats, local, to_host
 
 _IGNORED_LABEL = -100
 
+# Like the result of `explain`, these go on from "a batch of step 7".
+IN_FP32_TOO = "fails in fp32 too, so precision is not the cause: "
 OUTSIDE_THE_MODEL = (
-    "the loss, or its gradient at any scale, is not finite. Look for labels that are all -100, the log of zero, "
-    "a division by zero, a CTC target longer than its frames, or an overflow in code outside the model's call."
+    "fails outside the model: the loss, or its gradient at any scale, is not finite. Look for labels that are all "
+    "-100, the log of zero, a division by zero, a CTC target longer than its frames, or an overflow in code outside "
+    "the model's call."
 )
+NOT_EXAMINED = "is not finite, and cannot be run in fp32 to find out why."
 NO_MODEL_CALL = (
     "no call of a prepared model led to this loss, so nothing is profiled or replayed. Call model(...) itself, "
     "not its forward, a method or a part of it, and prepare the optimizer too."
 )
 
 
-def verdict(batch: str, cause: str, proven: bool = True) -> str:
-    """The message for a batch that no plan can save. `proven` if it has been seen to fail in fp32."""
-    finding = "fails in fp32 too, so precision is not the cause" if proven else "fails outside the model"
-    return f"{batch} {finding}: {cause}"
+def cannot_measure(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "a pass in fp32 does not fit in memory."
+    return f"a measuring pass raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
-def explain(prober: Prober, batch: Batch, reference: Reference) -> str:
+def going_on(reason: str) -> str:
+    return (
+        f"the gradients cannot be verified against fp32, because {reason.rstrip('.')}. Training goes on with master "
+        "weights, the loss scale and recovery from overflow, but a loss of accuracy would go unnoticed."
+    )
+
+
+def explain(prober: Prober, batch: Batch) -> str:
     """Why `batch` is not finite in fp32. With several ranks, the one that knows most speaks."""
+    return IN_FP32_TOO + _cause(prober, batch)
+
+
+def _cause(prober: Prober, batch: Batch) -> str:
     inputs = model_inputs(prober, batch)
     certain = _nonfinite_input(inputs) or without_labels(inputs) or broken_weights(prober.models)
-    found = prober.ranks.gather((certain, _origin(reference)))
-    causes = [cause for cause, _ in found if cause] + [origin for _, origin in found if origin]
-    fallback = (
-        "the model's values are finite, so the fault lies in the loss or its gradient. Look for the log or "
-        "square root of zero, a division by zero, or a target that cannot be reached, as in CTC."
-    )
-    return causes[0] if causes else fallback
+    if cause := next(filter(None, prober.ranks.gather(certain)), None):
+        return cause
+    origin = next(filter(None, prober.ranks.gather(prober.origin(batch))), None)
+    if origin is None:
+        return "its gradient is finite, but too large for an optimizer to square. Check its labels and inputs."
+    return _from(origin)
 
 
 def model_inputs(prober: Prober, batch: Batch) -> dict[str, Any]:
@@ -99,19 +113,13 @@ def _leaves(inputs: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
             yield from ((key, tensor) for tensor in floats(value))
 
 
-def _origin(reference: Reference) -> str | None:
-    if reference.first_nonfinite is None:
-        return None
-    name, site = reference.first_nonfinite
-    place = (
-        f"the output of {name or 'the model'}" if site == OUTPUT else f"`{operation(site)}` in {name or 'the model'}"
-    )
-    if "ctc" in site:
+def _from(origin: Origin) -> str:
+    if "ctc" in origin.operation:
         return (
-            f"{place} is infinite, as it is when a CTC target is longer than its input frames. Drop such rows, "
+            f"{origin} is infinite, as it is when a CTC target is longer than its input frames. Drop such rows, "
             "or set ctc_zero_infinity."
         )
-    return f"the first value that is not finite comes from {place}. Check this batch and the learning rate."
+    return f"the first value that is not finite comes from {origin}. Check what it is given in this batch."
 
 
 class _Inputs(Tracker):

@@ -55,9 +55,10 @@ class Journal:
     def warn(self, kind: str, message: str, **figures: Any) -> None:
         self.note(kind, message, logging.WARNING, **figures)
 
-    def once(self, kind: str, message: str, level: int = logging.INFO) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def once(self, kind: str, message: str, level: int = logging.INFO, key: str | None = None) -> None:
+        """Messages with the same `key` count as one."""
+        if (key or message) not in self._said:
+            self._said.add(key or message)
             self.note(kind, message, level)
 
     def stop(self, message: str) -> AutoPrecError:

@@ -12,6 +12,8 @@ from autoprec.planning.scale import MAX_SCALE, MIN_SCALE, STOCK_SCALE
 _PUSHED = 32
 # A first scale under this is more likely an outlier's than the model's.
 _DOUBTFUL = 256
+# Scaled gradients of this size fit in any model.
+_LIGHT_LOAD = 16.0
 
 
 @dataclasses.dataclass
@@ -58,7 +60,7 @@ class LossScale:
 
     def rise_for(self, size: float) -> bool:
         """Note the `size` of a pass's true gradients. If they have shrunk far, as after outliers, follow them up."""
-        self._load = max(self._load, size * self._value)
+        self._load = max(self._load, size * self._value, _LIGHT_LOAD)
         fitting = min(self._usual, 2.0 ** math.floor(math.log2(self._load / size)) if size else math.inf)
         rises = fitting >= self._value * _PUSHED
         if rises:

@@ -16,6 +16,8 @@ class Outcome:
     cause: str | None = None
     # Whether a pass was repeated or dropped, so that the losses which the front end saw are not the step's.
     replayed: bool = False
+    # Against fp32, if this step was verified.
+    gradient_error: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +29,25 @@ class Tally:
     # Steps that were applied with no replay.
     plain: int = 0
     loss: float = 0.0
+    verified: int = 0
+    # What the last of the verified steps found.
+    gradient_error: float | None = None
 
     def with_step(self, outcome: Outcome) -> Tally:
-        if not outcome.applied:
-            return dataclasses.replace(self, steps=self.steps + 1)
-        return Tally(self.steps + 1, self.applied + 1, self.plain + (not outcome.replayed), self.loss + outcome.loss)
+        applied, error = outcome.applied, outcome.gradient_error
+        return Tally(
+            self.steps + 1,
+            self.applied + applied,
+            self.plain + (applied and not outcome.replayed),
+            self.loss + (outcome.loss if applied else 0.0),
+            self.verified + (error is not None),
+            self.gradient_error if error is None else error,
+        )
 
     def since(self, earlier: Tally) -> Tally:
-        return Tally(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))
+        names = ("steps", "applied", "plain", "loss", "verified")
+        sums = {name: getattr(self, name) - getattr(earlier, name) for name in names}
+        return Tally(**sums, gradient_error=self.gradient_error if sums["verified"] else None)
 
 
 @dataclasses.dataclass
@@ -55,6 +68,14 @@ class Progress:
     trials_used: int = 0
     # The gradient errors that were measured under the present plan.
     errors: list[float] = dataclasses.field(default_factory=list)
+    # The error that a search has had to leave above the tolerance, or 0.
+    out_of_reach: float = 0.0
+    # The values of `steps` at the next check against fp32 (0 if none is scheduled) and at the last one.
+    next_check: int = 0
+    last_check: int = 0
+    # What that one found, and whether it could not be made.
+    last_error: float = 0.0
+    cannot_check: bool = False
     # The last step whose backward pass overflowed.
     last_fault: int = -1
     # Whether the last step was lost to an overflow in a backward pass that could not be replayed.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 
@@ -9,11 +10,12 @@ from autoprec.planning.plan import number
 from autoprec.planning.scale import SCALE_STEP, search_scale
 from autoprec.runtime.fp32 import InFp32
 from autoprec.session import causes
+from autoprec.session.diagnosis import Diagnosis, diagnose
 from autoprec.session.tape import Pass, Tape
 from autoprec.session.tools import Reading
 
-# Tries at a lower scale after the diagnosis has found nothing more.
-_BLIND_TRIES = 3
+# Tries at a lower scale after the diagnosis has found nothing more, and where none could be made.
+_BLIND_TRIES, _UNGUIDED_TRIES = 3, 10
 # Two overflows within this many steps are a trend, and one alone is a spike.
 TREND = 8
 
@@ -23,7 +25,7 @@ class Recovery:
     """Where a tape stands after the remedies."""
 
     reading: Reading
-    # Why batches were dropped: each fails in fp32 too.
+    # Why batches were dropped.
     bad_batches: tuple[str, ...] = ()
     # What keeps every plan from holding the batches. If they pass all the same, they ran in fp32.
     obstacle: str | None = None
@@ -65,7 +67,7 @@ def _without_unlabelled(tape: Tape, reading: Reading) -> Recovery:
     if reading.losses and not any(reading.losses):
         found = tape.tools.ranks.gather([causes.without_labels(entry.batch.inputs) for entry in tape.live])
         if all(cause for rank in found for cause in rank):
-            return _without_any(tape, (str(found[0][0]),))
+            return _without_any(tape, (f"{causes.IN_FP32_TOO}{found[0][0]}",))
     return Recovery(reading)
 
 
@@ -83,25 +85,16 @@ def _at_half_the_scale(tape: Tape, reading: Reading) -> Recovery | None:
 
 def _after_diagnosis(tape: Tape, reading: Reading) -> Recovery:
     """Hold the suspect batches against fp32: drop those that fail there, and fit plan and scale to the others."""
-    tools, obstacle = tape.tools, None
-    bad: list[str] = []
-    diagnosed: list[Pass] = []
-    while reading.failed and (
-        fresh := [x for x in zip(tape.live, reading.losses, strict=True) if x[0] not in diagnosed]
-    ):
-        for entry in [one for one, loss in fresh if not math.isfinite(loss)] or [one for one, _ in fresh]:
-            diagnosed.append(entry)
+    tools, found = tape.tools, dict[Pass, Diagnosis]()
+
+    def examine(entries: list[Pass], thorough: bool) -> Reading:
+        for entry in entries:
             tape.rewind()
             entry.rewind()
-            reference = tools.prober.reference(entry.batch)
-            if reference.finite:
-                fit = tools.tuner.repair(tools.prober, entry.batch, reference)
-                tools.scale.set_scale(fit.scale)
-                obstacle = fit.obstacle or obstacle
-            else:
-                entry.dropped = True
-                bad.append(causes.explain(tools.prober, entry.batch, reference))
-        reading = tape.replay()
+            found[entry] = diagnosis = diagnose(tools, entry.batch, thorough)
+            entry.dropped = diagnosis.bad_batch is not None
+            tools.scale.set_scale(diagnosis.scale or tools.scale.get_scale())
+        return tape.replay()
 
     def peak_at(scale: float) -> float:
         nonlocal reading
@@ -109,17 +102,28 @@ def _after_diagnosis(tape: Tape, reading: Reading) -> Recovery:
         reading = tape.replay()
         return math.nan if not reading.losses_are_finite else math.inf if reading.overflowed else 1.0
 
-    if reading.overflowed and reading.losses_are_finite and tools.scale.scaling and not obstacle:
-        search_scale(peak_at, tools.scale.get_scale() / SCALE_STEP, _BLIND_TRIES)
-    return Recovery(reading, tuple(bad), obstacle)
+    def obstacle() -> str | None:
+        return next(filter(None, (one.obstacle for one in found.values())), None)
+
+    while reading.failed and (fresh := [x for x in zip(tape.live, reading.losses, strict=True) if x[0] not in found]):
+        reading = examine([one for one, loss in fresh if not math.isfinite(loss)] or [one for one, _ in fresh], False)
+    measured, scale = all(one.measured for one in found.values()), tools.scale.get_scale()
+    if reading.overflowed and reading.losses_are_finite and tools.scale.scaling and not obstacle():
+        search_scale(peak_at, scale / SCALE_STEP, _BLIND_TRIES if measured else _UNGUIDED_TRIES)
+    if reading.failed and measured and not obstacle():
+        # No scale helps and no forward pass overflows, as when a NaN is born in the backward pass.
+        tools.scale.set_scale(scale)
+        reading = examine(tape.live, thorough=True)
+    return Recovery(reading, tuple(one.bad_batch for one in found.values() if one.bad_batch), obstacle())
 
 
 def _in_fp32(tape: Tape, so_far: Recovery) -> Recovery:
-    with tape.tools.prober.in_fp32(), InFp32():
-        reading = tape.replay()
-    if not reading.failed:
-        return Recovery(reading, so_far.bad_batches, so_far.obstacle or "no plan or scale kept it finite.")
-    cause = "it fails only with this step's dropout masks or together with the step's other batches."
+    cause = causes.NOT_EXAMINED
+    with contextlib.suppress(Exception), tape.tools.prober.in_fp32(), InFp32():
+        if not (reading := tape.replay()).failed:
+            obstacle = so_far.obstacle or "it is not finite in 16 bits with this step's dropout masks."
+            return Recovery(reading, so_far.bad_batches, obstacle)
+        cause = f"{causes.IN_FP32_TOO}only with this step's dropout masks, or together with the step's other batches."
     return _without_any(tape, (*so_far.bad_batches, cause))
 
 
@@ -131,7 +135,7 @@ def _without_any(tape: Tape, bad_batches: tuple[str, ...]) -> Recovery:
 
 def _settle_scale(tape: Tape, before: dict[str, float]) -> None:
     """A scale that fits one spike would make the ordinary batches after it underflow, so only a trend keeps it."""
-    scale, progress = tape.tools.scale, tape.tools.tuner.progress
+    scale, progress = tape.tools.scale, tape.tools.progress
     halved = before["scale"] * scale.backoff_factor
     if scale.get_scale() < halved:
         if progress.last_fault < 0 or progress.steps - progress.last_fault > TREND:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -48,12 +49,16 @@ def careful_backward(tools: Tools, loss: torch.Tensor, kwargs: dict[str, Any]) -
             attempts.append(_attempt(tools, loss, scale, keeping))
         return attempts[-1].peak
 
-    may_grow = scaling and (bool(tools.tuner.progress.warmup_left) or tools.scale.is_pushed_down)
+    may_grow = scaling and (bool(tools.progress.warmup_left) or tools.scale.is_pushed_down)
     scale = search_scale(peak_at, start, _TRIES if scaling else 1, may_grow)
     first, last = attempts[0], attempts[-1]
     # Only a backward pass frees the activations, which would otherwise outlive the next forward pass.
-    final = _repeat(tools, loss, 0.0 if scale is None or last is first else scale, kwargs)
-    if last is not first and scale is not None and final.peak and _alike(tools, last, final):
+    if last is first and first.peak != math.inf:
+        with contextlib.suppress(RuntimeError), tools.prober.snapshots.undone(), tools.gradients.set_aside():
+            tools.gradients.trial_backward(loss * 0, **kwargs)
+        return first, scale
+    final = _repeat(tools, loss, scale or 0.0, kwargs)
+    if scale is not None and final.peak and _alike(tools, last, final):
         # A fused loss may change its saved state in backward, which makes every repeat wrong. The sign was turned
         # between these two passes, so such a change could not have cancelled out.
         return final, scale

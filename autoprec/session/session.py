@@ -19,8 +19,7 @@ from autoprec.hardware import Hardware
 from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner
 from autoprec.planning.policy import Policy
-from autoprec.profiling.probe import Batch, Prober
-from autoprec.profiling.trace import is_overflow_error
+from autoprec.profiling.probe import Batch, OutputKey, Prober
 from autoprec.runtime import master
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models, Role
@@ -32,6 +31,7 @@ from autoprec.runtime.tensors import HALVES
 from autoprec.session import causes, state
 from autoprec.session.audit import Audit
 from autoprec.session.call import Call, attempt
+from autoprec.session.diagnosis import cure_exception
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
 from autoprec.session.placement import Placement
@@ -41,6 +41,7 @@ from autoprec.session.stand_in import StandInLoss
 from autoprec.session.step import Step
 from autoprec.session.tools import Tools
 from autoprec.session.tuner import Tuner
+from autoprec.session.verifier import Verifier
 
 
 class Session:
@@ -79,6 +80,7 @@ class Session:
         prober = Prober(self.models, Snapshots((), snapshot), ranks, self.gradients)
         self._tools = Tools(config, self.journal, prober, self._tuner, self.scale)
         self._audit = Audit(prober, self.journal)
+        self._verifier = Verifier(self._tools, self._audit)
         self._step = Step(self._tools)
         # The step that has just closed, while further optimizers may still follow its verdict.
         self._closed: Step | None = None
@@ -90,6 +92,7 @@ class Session:
         # How many weights were trainable when the run was last checked over; None if that is due.
         self._checked_weights: int | None = None
         self._called: set[nn.Module] = set()
+        self._masked_outputs: set[OutputKey] = set()
 
     @property
     def plan(self) -> Plan:
@@ -148,6 +151,7 @@ class Session:
         """Take everything off the models and out of the process. `start` puts the plan in force again."""
         self.in_force = False
         self.until_removed.close()
+        self._verifier.after_forward()
         self._audit.remove_repairs()
         self.models.remove()
 
@@ -160,6 +164,7 @@ class Session:
             with self.models.rehearsal():
                 yield
         except BaseException:
+            self._verifier.after_forward()
             self._step.abandon()
             raise
 
@@ -170,27 +175,24 @@ class Session:
         def mend(problem: torch.Tensor | Exception) -> bool:
             if isinstance(problem, torch.Tensor):
                 return self._audit.check_reach(batch)
-            if overflowed := is_overflow_error(problem):
-                prober = self._tools.for_batch().prober
-                self._tuner.repair(prober, batch, prober.reference(batch))
-            return overflowed
+            return cure_exception(self._tools, batch, problem)
 
         return self._step.forward(batch, mend, every_leaf)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> bool:
         """Add the gradients of any loss. True if they can be replayed. They carry the loss scale until `check`."""
         self._closed = None
+        self._verifier.after_forward()
         if not loss.requires_grad:
             self._audit.check_reach()
         if not self._step.begun and self.progress.warmup_left:
-            # Warm-up passes all the same, or the scale would be searched for on every step.
-            self._step.measured[None] = True
-            self.journal.once("audit", causes.NO_MODEL_CALL, logging.WARNING)
+            self._verifier.missed()
         return self._step.backward(loss, **kwargs)
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """In place of `backward`, for a caller that runs the backward pass itself."""
         self._closed = None
+        self._verifier.after_forward()
         return self._step.scale(loss)
 
     def check(self) -> torch.Tensor | None:
@@ -227,10 +229,8 @@ class Session:
         step, progress, journal = self._step, self.progress, self.journal
         if not step.updated:
             return self.outcome
-        self.outcome = outcome = step.outcome()
+        self.outcome = outcome = step.outcome(self._verifier.close_step())
         self._closed, self._step, self.tally = step, Step(self._tools), self.tally.with_step(outcome)
-        if any(step.measured.values()):
-            self._tuner.close_measured_step()
         journal.record_step(outcome, self.scale.get_scale())
         progress.count(outcome)
         if outcome.applied:
@@ -278,8 +278,8 @@ class Session:
                 self.until_removed.enter_context(held(torch._functorch.config, "donated_buffer", False))
             loss = StandInLoss(batch.inputs.get("attention_mask"))
             self._begin(Batch(lambda: loss(batch.run())), model, lambda: loss.is_models_own)
-            return Call(self._tools.for_batch(), batch, training=True)
-        call = Call(self._tools if together else self._tools.alone(), batch, training=False)
+            return Call(self._tools.for_batch(), batch, True, self._masked_outputs)
+        call = Call(self._tools if together else self._tools.alone(), batch, False, self._masked_outputs)
         if not self.progress.profiled or (first and self.progress.warmup_left):
             if broken := causes.broken_weights(self.models):
                 raise self.journal.stop(broken)
@@ -292,9 +292,9 @@ class Session:
         if cause and call.training:
             self._step.call_failed(cause, call.tools)
         elif cause and self.config.on_bad_batch == "raise":
-            raise self.journal.stop(causes.verdict("an evaluation batch", cause))
+            raise self.journal.stop(f"an evaluation batch {cause}")
         elif cause:
-            self.journal.once("bad_batch", causes.verdict("an evaluation batch", cause), logging.WARNING)
+            self.journal.once("bad_batch", f"an evaluation batch {cause}", logging.WARNING)
         return outputs
 
     def infer(self, run: Callable[[], Any], probe: Batch | None = None, together: bool = True) -> Any:
@@ -338,23 +338,11 @@ class Session:
             self.journal.note("resume", f"resuming after step {self.progress.steps} with the saved plan.")
 
     def _begin(self, batch: Batch, key: object, true_loss: Callable[[], bool]) -> None:
-        """Before a training pass. Warm-up measures each step's first batch, for each model `key`."""
-        step = self._step
-        if not step.begun or self._checked_weights is None:
+        """Before a training pass."""
+        if not self._step.begun or self._checked_weights is None:
             self._check_over()
-        step.begun = True
-        # Under DDP, only the first batch of a step is sure to be on every rank.
-        fresh = key not in step.measured or not (step.measured[key] or self.models.ddp)
-        if fresh and self.progress.warmup_left:
-            prober = self._tools.prober
-            reference = prober.reference(batch)
-            # With several models, one batch need not reach all that trains.
-            telling = reference.finite and len(self.models.having(Role.TRAINED)) == 1
-            if telling and self._audit.check_reach(batch, reference.without_gradient, conclusive=true_loss()):
-                reference = prober.reference(batch)
-            step.measured[key] = reference.finite
-            if reference.finite:
-                self._tuner.warm_up(prober, batch, reference, true_loss())
+        self._step.begun = True
+        self._verifier.before_forward(batch, key, true_loss)
 
     def _check_over(self) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""

@@ -35,12 +35,9 @@ class Step:
     """A pass is *recorded* if its loss came through `forward`, so that it can be replayed. Otherwise it is *open*."""
 
     def __init__(self, tools: Tools) -> None:
-        # Whether a model has been called for this step.
-        self.begun = False
-        # The models whose first batch of this step was held against fp32, and whether that told anything.
-        self.measured: dict[object, bool] = {}
+        # Whether a model has been called for this step, and whether a loss has been differentiated.
+        self.begun = self.has_passes = False
         self.updated: list[torch.optim.Optimizer] = []
-        self.has_passes = False
         self._tools = tools
         self._tape: Tape | None = None
         # The losses of open passes, until a check reads them.
@@ -129,13 +126,14 @@ class Step:
         if tape is not None:
             tape.abandon()
 
-    def outcome(self) -> Outcome:
+    def outcome(self, gradient_error: float | None) -> Outcome:
         account, number = self._account, self._tools.journal.step
         if not self.applies():
-            return Outcome(False, math.nan, self._cause or f"the gradients of step {number} were not finite.")
+            why = self._cause or f"the gradients of step {number} were not finite."
+            return Outcome(False, math.nan, why, gradient_error=gradient_error)
         loss = account.loss * (1 + account.dropped / account.kept) if account.kept else math.nan
         cause = (self._cause or f"step {number} had to run in fp32.") if account.in_fp32 else None
-        return Outcome(True, loss, cause, self._replayed or account.dropped > 0)
+        return Outcome(True, loss, cause, self._replayed or account.dropped > 0, gradient_error)
 
     def _check_recorded(self, tape: Tape) -> torch.Tensor:
         tape.tools = tools = self._tools.for_batch()
@@ -169,10 +167,10 @@ class Step:
         reading = self._agreed(tools.read([total], dataclasses.astuple(self._account), self.is_checked), tools)
         self._account.loss += reading.losses[0]
         self._verdict = not reading.failed and self._has_gradients()
-        overflowed = tools.tuner.progress.overflowed = reading.overflowed and reading.losses_are_finite
+        overflowed = tools.progress.overflowed = reading.overflowed and reading.losses_are_finite
         scale, number_of_step = tools.scale, tools.journal.step
         if not reading.losses_are_finite:
-            self._bad_batch(causes.OUTSIDE_THE_MODEL, tools, proven=False)
+            self._bad_batch(causes.OUTSIDE_THE_MODEL, tools)
         elif overflowed:
             self._cause = f"the gradients of step {number_of_step} were not finite."
             scale.back_off()
@@ -186,13 +184,14 @@ class Step:
 
     def _needs_care(self) -> bool:
         """Whether the scale is in doubt: in warm-up, after an overflow, and soon after outliers."""
-        scale, progress = self._tools.scale, self._tools.tuner.progress
+        scale, progress = self._tools.scale, self._tools.progress
         fell_lately = scale.is_pushed_down and scale.good_steps < TREND
         return scale.scaling and bool(progress.warmup_left or progress.overflowed or fell_lately)
 
     def _backward_carefully(self, tools: Tools, loss: torch.Tensor, kwargs: dict[str, Any], suspect: bool) -> None:
         found, scale = careful_backward(tools, loss, kwargs)
-        if scale is not None and tools.ranks.together:
+        # Gradients that are all zero say nothing about the scale.
+        if scale is not None and found.peak and tools.ranks.together:
             tools.tuner.set_scale(scale)
         if found.gradients is not None:
             tools.gradients.rescale(1.0)
@@ -209,12 +208,12 @@ class Step:
                 now = f"Its batch is skipped. The loss scale is now {number(tools.scale.get_scale())}."
                 tools.journal.warn("scale", f"{self._cause} {now}", loss_scale=tools.scale.get_scale())
             elif not suspect:
-                self._bad_batch(causes.OUTSIDE_THE_MODEL, tools, proven=False)
+                self._bad_batch(causes.OUTSIDE_THE_MODEL, tools)
         tools.average_by_hand()
 
-    def _bad_batch(self, cause: str, tools: Tools, proven: bool = True) -> None:
+    def _bad_batch(self, cause: str, tools: Tools) -> None:
         """Follow `on_bad_batch`. What one rank has found alone waits until all can hear of it."""
-        message = causes.verdict(f"a batch of step {tools.journal.step}", cause, proven)
+        message = f"a batch of step {tools.journal.step} {cause}"
         if tools.ranks.together:
             self._tell(message)
         else:

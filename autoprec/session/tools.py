@@ -15,6 +15,7 @@ from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
+from autoprec.session.progress import Progress
 from autoprec.session.tuner import Tuner
 
 
@@ -52,6 +53,10 @@ class Tools:
     @property
     def gradients(self) -> Gradients:
         return self.prober.gradients
+
+    @property
+    def progress(self) -> Progress:
+        return self.tuner.progress
 
     @property
     def ranks(self) -> Ranks:

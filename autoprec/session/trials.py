@@ -5,23 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from autoprec.errors import name_some
-from autoprec.planning.cost import Usage
+from autoprec.planning.cost import Costs, Usage
+from autoprec.planning.isolate import isolate
 from autoprec.planning.plan import Entry, Estimate, Plan, number, percent
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import EVERYWHERE, FP16_MAX, Policy
-from autoprec.planning.profile import Profile
-from autoprec.planning.scale import MIN_SCALE, SCALE_STEP, first_scale, fitting_scale
+from autoprec.planning.profile import Profile, Site, operation
+from autoprec.planning.scale import SCALE_STEP, first_scale, fitting_scale, search_scale
 from autoprec.planning.search import Search
 from autoprec.profiling.meter import costs_on
-from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.profiling.probe import Batch, Prober, Reference, Trial
+from autoprec.profiling.sketch import distance
 
 # Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
 _ROUNDS = 12
+# Lower scales to try for a backward pass that fails where its profile says that it fits.
+_LOWER_SCALES = 3
+# Trials for isolating modules that no profile points to, and the share of the tolerance that they aim for.
+ISOLATING_TRIALS = 32
+_ISOLATING_MARGIN = 0.75
 # The share of a step's time that remedies in bf16 may add. A model that needs more is tried in fp16.
 _MOST_IN_BF16 = 0.05
 # fp16 replaces bf16 if its error is at most the first multiple of bf16's, and its time at most the second.
@@ -40,6 +47,8 @@ class Fit:
     obstacle: str | None = None
     # The estimated time of stock mixed precision on this batch.
     stock_seconds: float = 0.0
+    # Whether the obstacle is one of the user's overrides.
+    is_overridden: bool = False
 
 
 class Trials:
@@ -50,6 +59,10 @@ class Trials:
         costs = costs_on(prober.ranks.device, reference.profile)
         # Ranks with different cards must still rank the remedies alike.
         self._costs = dataclasses.replace(costs, card=prober.ranks.gather(costs.card)[0])
+
+    @property
+    def profile(self) -> Profile:
+        return self._reference.profile
 
     def within_range(self, plan: Plan, scale: float, calibrate: bool) -> Fit:
         """`plan`, widened until the batch is within range, and a scale for it.
@@ -63,7 +76,7 @@ class Trials:
             plan = planner.cover_underflow(plan, profile)
         if plan.needs_scale and calibrate:
             plan, scale = first_scale(plan, profile, planner)
-        obstacle = "no plan that was tried keeps its values finite. Train in fp32."
+        faults: list[Site] = []
         for _ in range(_ROUNDS):
             if plan.needs_scale:
                 scale = fitting_scale(plan, profile, scale, planner.headroom)
@@ -77,21 +90,32 @@ class Trials:
             if wider == plan:
                 faults = prober.faults(batch, profile, plan.policies)
                 wider = planner.cover_faults(plan, profile, faults)
-                if wider == plan and faults:
-                    obstacle = _obstacle(plan, [name for name, _ in faults])
-                    break
-                if not faults and not (plan.needs_scale and scale > MIN_SCALE):
-                    break
-                scale = scale if faults else max(scale / SCALE_STEP, MIN_SCALE)
+            if wider == plan and (override := _overridden(plan, faults)):
+                return Fit(with_ranges(plan, profile), scale, obstacle=override, is_overridden=True)
+            if wider == plan and trial.forward_is_finite and (lower := self._lower_scale(plan, scale)):
+                scale = lower
+            elif wider == plan and (wider := self._isolating_fault(plan, scale, trial)) == plan:
+                break
             plan = wider
-        return Fit(with_ranges(plan, profile), scale, obstacle=obstacle)
+        if trial.raised:
+            # It does so with everything in fp32 too, where the reference did not: the measuring is at fault.
+            raise RuntimeError(trial.raised)
+        return Fit(with_ranges(plan, profile), scale, obstacle=_obstacle(faults, trial))
 
-    def within_tolerance(self, fit: Fit, tolerance: float, budget: int, on_trial: Callable[[float], None]) -> Fit:
+    def noise(self) -> tuple[float, Profile]:
+        """How far a second fp32 pass is from the first, and its profile, with the scores that a search needs."""
+        again = self._prober.reference(self._batch, sensitivity=True)
+        apart, size = self._prober.ranks.mean(distance(again.gradients, self._reference.gradients))
+        return math.sqrt(apart / size) if size else 0.0, again.profile
+
+    def within_tolerance(
+        self, fit: Fit, profile: Profile, tolerance: float, budget: int, on_trial: Callable[[float], None]
+    ) -> Fit:
         """The fastest plan found whose error is within `tolerance`, or else the most accurate one.
 
-        `on_trial` gets the error of each plan that is tried, at most `budget` times.
+        `on_trial` gets the error of each plan that is tried: at most `budget`, and then ISOLATING_TRIALS more.
         """
-        profile, errors = self._prober.reference(self._batch, sensitivity=True).profile, []
+        errors = []
 
         def count(error: float) -> None:
             errors.append(error)
@@ -102,7 +126,50 @@ class Trials:
             if found.error <= tolerance:
                 return found
             fit = self._in_fp16(fit, count)
-        return self._search(fit, profile, tolerance, budget - len(errors), count) if fit.error > tolerance else fit
+        if fit.error <= tolerance:
+            return fit
+        found = self._search(fit, profile, tolerance, budget - len(errors), count)
+        # The ranking has not foreseen this error, as when a module without products casts a value down.
+        return found if found.error <= tolerance else self._isolating_error(fit, tolerance, on_trial) or found
+
+    def _lower_scale(self, plan: Plan, scale: float) -> float | None:
+        def peak_at(lower: float) -> float:
+            return self._prober.trial(self._batch, self._reference, plan.policies, lower, traced=False).error
+
+        return search_scale(peak_at, scale / SCALE_STEP, _LOWER_SCALES) if plan.needs_scale else None
+
+    def _isolating_fault(self, plan: Plan, scale: float, trial: Trial) -> Plan:
+        what = "its values are" if not trial.forward_is_finite else "its gradient is"
+        reason = f"raises in {plan.fast}" if trial.raised else f"{what} not finite in {plan.fast}"
+        found = self._isolated(Fit(plan, scale), "overflow", f"{reason}, unlike in fp32", lambda one: one.finite)
+        return found.plan if found else plan
+
+    def _isolating_error(self, fit: Fit, tolerance: float, on_trial: Callable[[float], None]) -> Fit | None:
+        def passes(trial: Trial) -> bool:
+            on_trial(trial.error)
+            return trial.error <= tolerance * _ISOLATING_MARGIN
+
+        reason = f"sensitive to rounding; the gradient error was {percent(min(fit.error, 1e6))}"
+        return self._isolated(fit, "accuracy", reason, passes)
+
+    def _isolated(self, fit: Fit, cause: str, reason: str, passes: Callable[[Trial], bool]) -> Fit | None:
+        """`fit` with those modules in fp32 without which no trial `passes`. Any module may be among them."""
+        policies, profile = fit.plan.policies, self._reference.profile
+        pinned = {entry.module for entry in fit.plan.entries if entry.cause == "override"}
+        modules = [name for name in profile if name not in pinned and policies.get(name) is not Policy.FP32]
+
+        def widened(names: Sequence[str]) -> Plan:
+            return fit.plan.widened(Entry(name, Policy.FP32, cause, reason) for name in names)
+
+        def tried(names: Sequence[str], costs: Costs | None = None) -> Trial:
+            return self._prober.trial(self._batch, self._reference, widened(names).policies, fit.scale, False, costs)
+
+        needed = isolate(modules, lambda names: passes(tried(names)), ISOLATING_TRIALS - 1)
+        if needed is None:
+            return None
+        trial = tried(needed, self._costs if self._batch.trains else None)
+        plan = self._estimated(widened(needed), trial.usage, fit.stock_seconds)
+        return dataclasses.replace(fit, plan=with_ranges(plan, profile), error=trial.error)
 
     def _in_fp16(self, fit: Fit, count: Callable[[float], None]) -> Fit:
         """The whole model in fp16 under a loss scale, if that is clearly better than `fit`, which is in bf16."""
@@ -166,12 +233,22 @@ def _seconds(fit: Fit) -> float:
     return fit.stock_seconds * (fit.plan.estimate.cost if fit.plan.estimate else 1.0)
 
 
-def _obstacle(plan: Plan, modules: list[str]) -> str:
+def _overridden(plan: Plan, faults: Sequence[Site]) -> str | None:
     pinned = {entry.module: entry for entry in plan.entries if entry.cause == "override"}
-    for name in modules:
+    for name, _ in faults:
         if name in pinned and pinned[name].policy is not Policy.FP32:
             return (
                 f"{name or 'the model'} overflows {pinned[name].policy}, where the {pinned[name].reason} "
                 f"keeps it (fp16 ends at {number(FP16_MAX)}). Remove that override, or set it to fp32."
             )
-    return f"{name_some(list(dict.fromkeys(modules)))} overflow under every policy. Train in fp32."
+    return None
+
+
+def _obstacle(faults: Sequence[Site], trial: Trial) -> str:
+    """For a batch that fails even with every module in fp32."""
+    advice = "Look there for a cast to 16 bits, such as .half(), and remove it."
+    if faults:
+        places = list(dict.fromkeys(f"`{operation(site)}` in {name or 'the model'}" for name, site in faults))
+        return f"{name_some(places)} is not finite under any policy. {advice}"
+    part = "backward pass of the " if trial.forward_is_finite else ""
+    return f"every module is finite in fp32, so the fault lies in the {part}loss code, outside them. {advice}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import statistics
 
@@ -13,21 +14,40 @@ from autoprec.planning.policy import EVERYWHERE
 from autoprec.planning.profile import Profile
 from autoprec.planning.scale import first_scale, fitting_scale
 from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.session import causes
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
 from autoprec.session.progress import Progress
-from autoprec.session.trials import Fit, Trials
+from autoprec.session.trials import ISOLATING_TRIALS, Fit, Trials
 
-# Trials for one search, and for all searches of a run.
+# Trials for one search, and for all searches of a warm-up.
 _SEARCH_TRIALS = 11
 _ALL_TRIALS = 20
 # Multiples of the tolerance: an error above the first is no erratic batch, and one below the second is safe.
 _OUTLIER = 1.25
 _COMFORTABLE = 0.25
+# After warm-up, one batch is enough for a search if its error is above this multiple.
+_BEYOND_DOUBT = 2
+_ERRORS_KEPT = 8
+# A scale that lies this far under the one that a profile suggests is raised.
+_FAR_TOO_LOW = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What holding one batch against fp32 has shown."""
+
+    # The gradient error, if one was measured. With `unverified` it is not that of the run's own gradients.
+    error: float | None = None
+    unverified: str | None = None
+    # Whether the batch has told nothing, so that another must be measured in its place.
+    postponed: bool = False
+    # Whether the passes could not be run.
+    failed: bool = False
 
 
 class Tuner:
-    """Holds the plan, and is the only one to change it."""
+    """Holds the plan, and makes every change to it that follows from a measurement."""
 
     def __init__(
         self, plan: Plan, config: AutoPrecConfig, planner: Planner, scaler: LossScale, journal: Journal
@@ -38,20 +58,54 @@ class Tuner:
         self.diverged = False
         self._config, self._planner, self._scaler, self._journal = config, planner, scaler, journal
 
-    def warm_up(self, prober: Prober, batch: Batch, reference: Reference, true_loss: bool) -> None:
-        """`true_loss` is False for a stand-in, whose gradients say nothing about the scale of the real ones."""
-        first, scale = not self.progress.calibrated, self._scaler.get_scale()
-        if self._scaler.scaling and not true_loss:
-            scale = first_scale(self.plan, reference.profile, self._planner)[1]
-        if first or not self._already_fits(prober, batch, reference.profile):
+    def verify(self, prober: Prober, batch: Batch, reference: Reference, true_loss: bool) -> Verification:
+        """Hold `batch` against fp32, at any step, and widen the plan until it is within range and tolerance.
+
+        `true_loss` is False for a stand-in, whose gradients say nothing about the scale of the real ones.
+        """
+        progress, profile, tolerance = self.progress, reference.profile, self._config.tolerance
+        if true_loss and not reference.has_gradient:
+            if not progress.profiled:
+                self.fit(prober, batch, reference, 1.0, calibrate=False)
+            reason = "the gradient was zero in fp32, as when all rewards tie."
+            return Verification(unverified=self.claim_nothing(reason, unless_measured=True), postponed=True)
+        first, scale = bool(progress.warmup_left) and not progress.calibrated, self._scaler.get_scale()
+        suggested = first_scale(self.plan, profile, self._planner)[1] if self._scaler.scaling else scale
+        if rises := (not true_loss or suggested >= scale * _FAR_TOO_LOW):
+            scale = suggested
+        result = Verification()
+        if first or not progress.warmup_left or not self._already_fits(prober, batch, profile):
             fit = self.fit(prober, batch, reference, scale, calibrate=first)
-            if fit.obstacle is not None:
+            if fit.is_overridden and progress.warmup_left:
                 raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.obstacle}")
-            if self._config.tolerance is not None:
-                fit = self._verify(prober, batch, reference, fit, self._config.tolerance)
+            if fit.obstacle is not None:
+                # Recovery deals with the step, and stops the run if every step is like it.
+                return Verification(unverified=self.claim_nothing(fit.obstacle, unless_measured=True))
+            if tolerance is not None:
+                fit, result = self._judge(Trials(prober, batch, reference, self._planner), fit, tolerance, true_loss)
+                self.adopt(prober, fit.plan)
+                self._claim(result)
             scale = fit.scale
-        if true_loss:
-            self.set_scale(fitting_scale(self.plan, reference.profile, scale, self._planner.headroom))
+        # Later on, the scale falls only when a step overflows.
+        if true_loss and (progress.warmup_left or rises):
+            self.set_scale(fitting_scale(self.plan, profile, scale, self._planner.headroom))
+        return result
+
+    def claim_nothing(self, reason: str, unless_measured: bool = False) -> str:
+        """Put in the plan why a check has verified nothing. With `unless_measured`, an earlier error stands."""
+        if not (unless_measured and self.plan.gradient_error is not None):
+            self.plan = dataclasses.replace(self.plan, gradient_error=None, unverified=reason)
+        return reason
+
+    def fit_forward(self, prober: Prober, batch: Batch) -> None:
+        """Fit the plan to the ranges of the forward pass alone, if that can be measured."""
+        forward = batch.forward_only()
+        try:
+            if (reference := prober.reference(forward)).finite:
+                self.fit(prober, forward, reference, 1.0, calibrate=False)
+        except Exception:
+            # It would fail again on every call.
+            self.progress.profiled = True
 
     def set_scale(self, scale: float) -> None:
         """Set a scale that has been measured. The plan keeps warm-up's."""
@@ -61,7 +115,9 @@ class Tuner:
         if not self.progress.calibrated:
             self._scaler.calibrate(scale)
         self.progress.calibrated = True
-        self.plan = dataclasses.replace(self.plan, loss_scale=scale if self._scaler.scaling else None)
+        # An outlier's scale is not the one for another run to start from.
+        if not (self.plan.loss_scale and scale * _FAR_TOO_LOW <= self.plan.loss_scale):
+            self.plan = dataclasses.replace(self.plan, loss_scale=scale if self._scaler.scaling else None)
 
     def fit(self, prober: Prober, batch: Batch, reference: Reference, scale: float, calibrate: bool) -> Fit:
         """Widen the plan until `batch` is within range, and find a scale for it: at most `scale`, unless
@@ -72,7 +128,8 @@ class Tuner:
         return fit
 
     def repair(self, prober: Prober, batch: Batch, reference: Reference) -> Fit:
-        """For a batch that has failed. Only a forward overflow widens the plan."""
+        """The quick remedy for a batch that has failed: a wider plan for a forward fault, or else a scale that fits.
+        Where that is not enough, `fit` finds any fault."""
         profile, scale = reference.profile, self._scaler.get_scale()
         if not prober.faults(batch, profile, self.plan.policies):
             headroom = self._planner.headroom
@@ -135,43 +192,68 @@ class Tuner:
         wide = [profile[e.module] for e in self.plan.entries if e.cause == "overflow" and e.module in profile]
         return bool(self.progress.trials_used) or any(module.flops and not module.leaf for module in wide)
 
-    def _verify(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> Fit:
-        """Judge the error of `fit`, and search if it is too large. Returns how the batch fares in the end."""
-        progress = self.progress
-        errors = [*progress.errors, fit.error]
-        # One batch can be erratic, so the median decides, unless the model has shown itself to be sensitive.
-        sensitive = self._is_sensitive(reference.profile)
-        judged = max(statistics.median_low(errors), fit.error / _OUTLIER if sensitive else 0.0)
-        if min(judged, fit.error) > tolerance and progress.trials_used < _ALL_TRIALS:
-            fit = self._search(prober, batch, reference, fit, tolerance)
-            errors = [fit.error]
-        progress.errors = errors
-        self.plan = dataclasses.replace(self.plan, gradient_error=statistics.median(errors))
-        return fit
+    def _judge(self, trials: Trials, fit: Fit, tolerance: float, true_loss: bool) -> tuple[Fit, Verification]:
+        """Search if the error of `fit` is too large. Returns how the batch fares in the end."""
+        if self._calls_for_search(fit.error, tolerance, trials.profile):
+            noise, profile = trials.noise()
+            if noise > min(tolerance, fit.error) / 2:
+                reason = (
+                    f"two fp32 passes over one batch differ by {percent(noise)}. The loss draws on something that "
+                    "cannot be rewound, such as a counter, a clock or a random generator of its own."
+                )
+                self._journal.once("unverified", causes.going_on(reason), logging.WARNING, key="unverified")
+                return fit, Verification(unverified=reason)
+            fit = self._search(trials, profile, fit, tolerance)
+            self.progress.errors = []
+        reason = f"the model's call gives no loss. On a stand-in loss, the gradient error was {percent(fit.error)}."
+        return fit, Verification(fit.error, None if true_loss else reason)
 
-    def _search(self, prober: Prober, batch: Batch, reference: Reference, fit: Fit, tolerance: float) -> Fit:
+    def _claim(self, result: Verification) -> None:
         progress = self.progress
-        budget = min(_SEARCH_TRIALS, _ALL_TRIALS - progress.trials_used)
+        if result.error is not None:
+            progress.errors = [*progress.errors, result.error][-_ERRORS_KEPT:]
+        if result.unverified is not None:
+            self.claim_nothing(result.unverified)
+        else:
+            error = statistics.median(progress.errors) if progress.warmup_left else result.error
+            self.plan = dataclasses.replace(self.plan, gradient_error=error, unverified=None)
+
+    def _calls_for_search(self, error: float, tolerance: float, profile: Profile) -> bool:
+        """One batch can be erratic, so an error a little above the tolerance has to show itself again."""
+        progress = self.progress
+        # A further search would meet the same limit as one that has failed.
+        if error <= max(tolerance, _BEYOND_DOUBT * progress.out_of_reach):
+            return False
+        if not progress.warmup_left:
+            return error > tolerance * _BEYOND_DOUBT or progress.last_error > tolerance
+        judged = statistics.median_low([*progress.errors, error])
+        judged = max(judged, error / _OUTLIER) if self._is_sensitive(profile) else judged
+        return judged > tolerance and progress.trials_used < _ALL_TRIALS
+
+    def _search(self, trials: Trials, profile: Profile, fit: Fit, tolerance: float) -> Fit:
+        progress = self.progress
+        budget = min(_SEARCH_TRIALS, _ALL_TRIALS - progress.trials_used) if progress.warmup_left else _SEARCH_TRIALS
+        when = "" if progress.warmup_left else f"step {self._journal.step}: "
         self._journal.note(
             "search",
-            f"the gradient error against fp32 is {percent(fit.error)}, and the tolerance is "
-            f"{percent(tolerance)}. Looking for the modules to widen, in at most {budget} trials.",
+            f"{when}the gradient error against fp32 is {percent(fit.error)}, and the tolerance is "
+            f"{percent(tolerance)}. Looking for the modules to widen.",
             error=fit.error,
         )
         with self._journal.progress("searching", budget) as bar:
 
             def on_trial(error: float) -> None:
                 progress.trials_used += 1
+                bar.total = budget + ISOLATING_TRIALS * (bar.n >= budget)
                 bar.set_postfix_str(f"error {percent(error)}", refresh=False)
                 bar.update()
 
-            fit = Trials(prober, batch, reference, self._planner).within_tolerance(fit, tolerance, budget, on_trial)
+            fit = trials.within_tolerance(fit, profile, tolerance, budget, on_trial)
         if fit.plan.fast is not self.plan.fast:
             self._go_over_to_fp16(fit)
-        self.adopt(prober, fit.plan)
-        if fit.error > tolerance:
-            # Further searches would meet the same limit.
-            progress.trials_used = _ALL_TRIALS
+        progress.out_of_reach = fit.error if fit.error > tolerance else 0.0
+        if progress.out_of_reach and not progress.warmup_left:
+            self._warn_inexact(fit.error, tolerance)
         return fit
 
     def _go_over_to_fp16(self, fit: Fit) -> None:
@@ -186,28 +268,27 @@ class Tuner:
             f"{reason}. The run goes on in fp16 with a loss scale, which has three more bits at the same speed.",
         )
 
-    def close_measured_step(self) -> None:
-        if self.progress.warmup_left:
-            self.progress.warmup_left -= 1
-            if not self.progress.warmup_left:
-                self.show_plan()
-
     def show_plan(self) -> None:
         """Print and save the plan, and warn if it is inexact or slow."""
         error, tolerance = self.plan.gradient_error, self._config.tolerance
         self._journal.note("plan", str(self.plan), gradient_error=error, share_16bit=self.plan.share_16bit)
         self._journal.save_plan(self.plan)
-        if error is not None and tolerance is not None and error > tolerance:
-            self._journal.warn(
-                "inexact",
-                f"the search could not reach the tolerance of {percent(tolerance)}: the gradient error is "
-                f"{percent(error)}. Training goes on with the best plan found. Widen more modules through "
-                "`overrides`, or set dtype to fp32.",
-                error=error,
-            )
+        # A stand-in loss has an error too, which the plan does not claim.
+        worst = error if error is not None else self.progress.out_of_reach
+        if tolerance is not None and worst > tolerance:
+            self._warn_inexact(worst, tolerance)
         if self.plan.estimate and self.plan.estimate.fp32_is_as_fast:
             self._journal.warn(
                 "slow",
                 f"fp32 would be about as fast as this plan. The {self.plan.estimate}. "
                 "If memory allows, set dtype to fp32.",
             )
+
+    def _warn_inexact(self, error: float, tolerance: float) -> None:
+        self._journal.warn(
+            "inexact",
+            f"the search could not reach the tolerance of {percent(tolerance)}: the gradient error is "
+            f"{percent(error)}, and no choice of modules in fp32 cures it. Training goes on with the best plan found. "
+            "Look for an override, or for a cast to 16 bits in the model or the loss.",
+            error=error,
+        )

@@ -73,7 +73,7 @@ def test_a_real_run_shows_its_plan_ranges_loss_and_events(tmp_path, report):
     for text in (out, page.text):
         for expected in ("5 (1 skipped)", "fp16-rescaled", engine.plan.entries[0].reason, "bad_batch"):
             assert expected in text
-    assert page.tags.count("svg") == 4
+    assert page.tags.count("svg") == 5
     assert not {"src", "href"} & page.attributes
     assert not any(word in page.text for word in ("url(", "@import"))
 
