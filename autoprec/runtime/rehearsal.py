@@ -110,5 +110,5 @@ def _split_product(parts: int, *args: torch.Tensor) -> torch.Tensor:
     """Each part of the sum is rounded to fp16, so it can overflow where the whole would not."""
     *bias, left, right = cast(args, torch.float32)
     pieces = zip(left.chunk(parts, 1), right.chunk(parts, 0), strict=True)
-    total: torch.Tensor = sum((torch.mm(*piece).half().float() for piece in pieces), *bias)
-    return total.half()
+    total = torch.stack([torch.mm(*piece).half() for piece in pieces]).sum(0, dtype=torch.float32)
+    return (total + bias[0] if bias else total).half()
