@@ -76,7 +76,7 @@ class Meter(TorchDispatchMode):
         self._fixed = {_sides(weight) for weight in weights}
         self._fp32_stacks = {_sides(w) for w in weights if w.ndim == 3 and w.dtype is torch.float32}
         self._sums: dict[str, float] = defaultdict(float)
-        self._paused = False
+        self._paused = self._has_grouped = False
 
     @property
     def usage(self) -> Usage:
@@ -101,8 +101,13 @@ class Meter(TorchDispatchMode):
         dtype = args[_LEFT.get(name, 0)].dtype if flops else None
         tensors = [*operands, *results]
         seconds, in_fp32 = self._add(tensors, flops, dtype, is_cast=name == "_to_copy")
-        if "grouped_mm" in name and dtype in HALVES and not self._fp32_stacks.isdisjoint(map(_sides, tensors)):
-            self._sums["spared_seconds"] += in_fp32 - seconds
+        # Stock multiplies fp32 experts as they are: slowly, but without a cast.
+        if self._fp32_stacks and not self._fp32_stacks.isdisjoint(map(_sides, tensors)):
+            if "grouped_mm" in name and dtype in HALVES:
+                self._sums["spared_seconds"] += in_fp32 - seconds
+                self._has_grouped = True
+            elif name == "_to_copy" and self._has_grouped:
+                self._sums["spared_seconds"] -= seconds
         return output
 
     def _add(

@@ -45,7 +45,8 @@ class WideArguments:
 # Dynamo cannot branch on a version counter. The compiler's next stage, which traces this, can.
 @torch.compiler.allow_in_graph
 def _write_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
-    return original.copy_(copy) if not copy.is_inference() and copy._version else original
+    written = not copy.is_inference() and copy._version and copy.shape == original.shape
+    return original.copy_(copy) if written else original
 
 
 def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,11 +37,11 @@ class Region(Wrapper):
         spec, compiling = self.spec, torch.compiler.is_compiling()
         if spec is None:
             return self.call_inner(*args, **kwargs)
-        # A compiler merges repeated casts by itself.
-        if spec.only_shares_input:
-            if args and not compiling:
+        if spec.follows_caller:
+            # A compiler merges repeated casts by itself.
+            if args and not (spec.rewrites or compiling):
                 args = (casts.shared_cast(args[0], DTYPES[spec.policy]), *args[1:])
-            return self.call_inner(*args, **kwargs)
+            return self._call(spec, args, kwargs)
         if spec.entry_point and not compiling:
             with conditions(spec.precision):
                 return self._run(spec, args, kwargs)
@@ -70,10 +70,13 @@ class Region(Wrapper):
             # As bitsandbytes does, whose layers return the dtype that they were given.
             return output.float() if spec.product == "4bit" and inputs.dtype is torch.float32 else output
         with autocast(spec.precision, spec.policy):
-            if not spec.rewrites:
-                return self.call_inner(*args, **kwargs)
-            with Rewrites(spec.centres_keys):
-                return self.call_inner(*args, **kwargs)
+            return self._call(spec, args, kwargs)
+
+    def _call(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
+        if not spec.rewrites:
+            return self.call_inner(*args, **kwargs)
+        with Rewrites(spec.centres_keys):
+            return self.call_inner(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -58,8 +58,9 @@ class RegionSpec:
     # Whether the module's calls of attention and of grouped products go through `Rewrites`.
     rewrites: bool = False
     centres_keys: bool = False
-    # A linear layer that runs as in stock, but takes the cast of its input from a neighbour that has made it.
-    only_shares_input: bool = False
+    # The module computes in whatever way its caller does, as in stock. The region is only there for its
+    # `rewrites`, or else for a linear layer to share the cast of its input with its neighbours.
+    follows_caller: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"precision" if key == "setting" else key: value for key, value in state.items()})
@@ -103,16 +104,22 @@ class _Resolver:
         upcasts = wide and (isinstance(module, nn.Embedding) or bool(_dtypes(weights) & {*HALVES}))
         centres = self.policies.get(module) is Policy.CENTRED and not wide
         rewrites = centres or (calls_attention(module) if policy is Policy.FP32 else holds_experts(module))
-        if entry_point or product or policy is not outer or upcasts or rewrites:
+        if entry_point or product or policy is not outer or upcasts or (rewrites and wide):
             fp32_outputs = wide or policy is not fast or outer is not fast or (root and self.precision.fp32_outputs)
             self.specs[module] = RegionSpec(
                 self.precision, policy, wide, fp32_outputs, entry_point, product, weights, rewrites, centres
             )
+        elif rewrites:
+            self.specs[module] = self._following(rewrites=True, centres_keys=centres)
         for child in _children(module):
             self.visit(child, operand_format(policy, fast))
         for layer in sharing_inputs(module) if fast is not Policy.FP32 else ():
             if layer not in self.specs and _has_own_forward(layer):
-                self.specs[layer] = RegionSpec(self.precision, fast, False, False, only_shares_input=True)
+                self.specs[layer] = self._following()
+
+    def _following(self, rewrites: bool = False, centres_keys: bool = False) -> RegionSpec:
+        plain = RegionSpec(self.precision, self.precision.fast, wide=False, fp32_outputs=False, follows_caller=True)
+        return dataclasses.replace(plain, rewrites=rewrites, centres_keys=centres_keys)
 
     def _needs_own_product(self, module: Any, kind: str | None, policy: Policy) -> bool:
         if kind is None or policy in PRODUCTS:

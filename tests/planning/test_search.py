@@ -1,103 +1,110 @@
-"""Verified plans: gradients that are finite and wrong."""
+"""The search against made-up models, whose error and costs are known functions of the plan."""
 
-import cases
+import math
+
 import pytest
-import torch
-from loops import errors, exact_steps, loop, outside_loss
-from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, stock_error
-from torch import nn
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from autoprec import AutoPrecAccelerator, Policy
-from autoprec.profiling.sketch import sketch
-from benchmarks.instruments import gradient_error, gradients
+from autoprec.planning.plan import Entry, ModelId, Plan
+from autoprec.planning.policy import Policy
+from autoprec.planning.profile import ModuleProfile, Work
+from autoprec.planning.search import Search
 
-BATCHES = [cases.batch(seed) for seed in range(6)]
-
-
-def sensitive(offset=100):
-    """Keys share a large offset in one layer. The softmax cancels it, but only if their low bits survive."""
-    model = cases.causal("gpt2", num_hidden_layers=6).eval()
-    attention = model.transformer.h[2].attn
-    attention.c_attn.weight.data[:, :32] *= 30
-    attention.c_attn.weight.data[:, 32:] *= 5
-    attention.c_proj.weight.data *= 30
-    attention.c_attn.bias.data[32:64] = offset
-    return model
+EMPTY = Plan(Policy.FP16, ModelId("M", 1, ""))
+TOLERANCE = 0.05
+COSTS = {Policy.FP32_RESULT: 0.005, Policy.CENTRED: 0.005, Policy.RESCALED: 0.02, Policy.FP32: 0.1}
+LAYERS = [f"h.{index}.{kind}" for index in range(12) for kind in ("qkv", "out", "up")]
 
 
-@pytest.mark.parametrize(("dtype", "offset"), [("fp16", 500), ("bf16", 100)])
-def test_the_search_widens_little_and_holds_on_later_batches(dtype, offset, device, said):
-    model = sensitive(offset).to(device)
-    assert 0.1 < stock_error(model, BATCHES[0], dtype=torch.float16 if dtype == "fp16" else torch.bfloat16) < 10
-    found, engine = autoprec_errors(model, BATCHES, dtype=dtype)
-    assert_like_fp32(found)
-    assert engine.plan.policies["transformer.h.2.attn"] is Policy.CENTRED
-    assert engine.plan.share_16bit > 0.85
-    assert engine.plan.gradient_error == pytest.approx(sorted(found[:3])[1], rel=0.5)
-    assert "Looking for the modules to widen" in said()
+class Model:
+    """Each layer adds an error from its rounded result, and one from its rounded operands, which only fp32 removes."""
+
+    def __init__(self, results, operands=None, scores=None, costs=None):
+        self.results, self.operands, self.costs, self.trials = results, operands or {}, costs or {}, 0
+        scores = {**self.operands, **results, **(scores or {})}
+        self.profile = {n: ModuleProfile(linear=True, flops=1.0, sensitivity=scores.get(n, 1e-4)) for n in LAYERS}
+
+    def error(self, plan):
+        policies = plan.policies
+        results = (error for name, error in self.results.items() if policies.get(name, Policy.FP16) is Policy.FP16)
+        operands = (error for name, error in self.operands.items() if policies.get(name) is not Policy.FP32)
+        return math.hypot(*results, *operands)
+
+    def measure(self, plan):
+        self.trials += 1
+        return self.error(plan)
+
+    def cost(self, name, policy):
+        return self.costs.get(name, 1.0) * COSTS[policy]
+
+    def total(self, plan):
+        return sum(self.cost(*item) for item in plan.policies.items())
+
+    def search(self, plan=EMPTY, budget=11, **options):
+        return Search(plan, self.profile, self.measure, self.cost, budget).run(self.error(plan), TOLERANCE, **options)
 
 
-def test_where_attention_overflows_one_good_batch_is_not_trusted(device):
-    def model_with(offset):
-        model = sensitive(offset)
-        model.transformer.h[5].attn.c_attn.bias.data[15] = 100_000
-        return model.to(device)
-
-    model, later = model_with(0), model_with(500)
-    engine, found = engine_for(model), []
-    # The second step stands for a batch that reaches the sensitive layer.
-    for batch, weights in zip(BATCHES, (model_with(0), later), strict=False):
-        model.load_state_dict(weights.state_dict())
-        engine.backward(lambda batch=batch: loss_of(model, batch))
-        found.append(gradient_error(gradients(model), fp32_gradients(weights, [batch])))
-        assert engine.step()
-    assert stock_error(later, BATCHES[1]) > 0.1
-    assert found[0] < 0.05 / 4
-    assert_like_fp32(found)
+def test_the_guilty_layers_get_the_cheap_remedy_and_little_else_is_spent():
+    model = Model({"h.3.qkv": 0.5, "h.9.qkv": 0.2})
+    plan, error = model.search()
+    assert plan.policies["h.3.qkv"] is plan.policies["h.9.qkv"] is Policy.FP32_RESULT
+    assert error == 0
+    assert model.total(plan) <= 0.02
 
 
-def test_no_tolerance_means_no_search():
-    found, engine = autoprec_errors(sensitive(500), BATCHES[:1], tolerance=None)
-    assert found[0] > 0.1
-    assert (engine.plan.entries, engine.plan.gradient_error) == ((), None)
+def test_fp32_is_used_where_nothing_cheaper_helps_and_only_there():
+    plan, error = Model({"h.3.qkv": 0.5}, operands={"h.5.up": 0.3}).search()
+    assert error < TOLERANCE
+    assert plan.policies["h.5.up"] is Policy.FP32
+    assert {name for name, policy in plan.policies.items() if policy is Policy.FP32} <= {"h.5.up", "h.3.qkv"}
 
 
-def test_the_search_works_where_the_loss_is_computed_outside_the_model():
-    accelerator, model = AutoPrecAccelerator(mixed_precision="fp16", cpu=True), sensitive(500)
-    steps = loop(
-        accelerator,
-        *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0)),
-        BATCHES,
-        outside_loss,
-    )
-    assert_like_fp32(errors(steps, exact_steps(sensitive(500), BATCHES, 1, outside_loss)))
+@pytest.mark.parametrize(("dear", "cheap"), [("h.0.qkv", "h.0.out"), ("h.0.out", "h.0.qkv")])
+def test_of_two_cures_it_takes_the_one_that_costs_less_time(dear, cheap):
+    plan, error = Model({dear: 0.028, cheap: 0.05}, scores={dear: 0.05}, costs={dear: 40}).search()
+    assert error < TOLERANCE
+    assert cheap in plan.policies
+    assert dear not in plan.policies
 
 
-def test_in_a_bf16_run_fp16_is_the_cheaper_remedy():
-    model = cases.causal()
-    found, engine = autoprec_errors(model, BATCHES[:3], dtype="bf16", tolerance=0.003)
-    assert stock_error(cases.causal(), BATCHES[0], dtype=torch.bfloat16) > 0.003
-    assert_like_fp32(found, 0.003)
-    assert engine.plan.share_16bit > 0.9
+def test_the_margin_alone_is_not_worth_fp32():
+    plan, error = Model({"h.3.qkv": 0.5}, operands={"h.5.up": 0.04}).search()
+    assert error == 0.04
+    assert Policy.FP32 not in plan.policies.values()
 
 
-def test_a_tolerance_out_of_reach_is_said_and_the_search_is_bounded(said):
-    model, calls = sensitive(500), []
-    model.register_forward_pre_hook(lambda *args: calls.append(1))
-    engine = engine_for(model, overrides={"*.attn": "fp16"})
-    for batch in BATCHES[:3]:
-        engine.backward(lambda batch=batch: loss_of(model, batch))
-        assert engine.step()
-    assert "could not reach the tolerance" in said()
-    assert engine.plan.share_16bit == 1
-    assert len(calls) <= 21
+def test_a_kind_of_layer_that_the_ranking_overrates_is_taken_out_again():
+    plan, _ = Model({"h.3.qkv": 0.5}, scores={name: 1.0 for name in LAYERS if name.endswith("up")}).search()
+    assert "h.3.qkv" in plan.policies
+    assert not any(name.endswith("up") for name in plan.policies)
 
 
-def test_the_sketch_measures_a_low_rank_error():
-    weight = nn.Parameter(torch.zeros(768, 512))
-    exact, error = torch.randn(768, 512), torch.outer(torch.randn(768), torch.randn(512)) * 0.03
-    sketches = []
-    for weight.grad in (exact, exact + error):
-        sketches.append(sketch([weight], weight.device))
-    measured = (sketches[1] - sketches[0]).norm() / sketches[0].norm()
-    assert measured == pytest.approx(float(error.norm() / exact.norm()), rel=0.08)
+def test_attention_gets_centred_keys_if_it_has_the_fused_kernel_and_fp32_if_not():
+    for keys, expected in ((64, Policy.CENTRED), (0, Policy.FP32)):
+        model = Model({"h.0.attention": 0.5})
+        model.profile["h.0.attention"] = ModuleProfile(leaf=False, flops=1.0, sensitivity=0.5, work=Work(keys=keys))
+        assert model.search()[0].policies["h.0.attention"] is expected
+
+
+def test_a_limit_on_the_cost_ends_the_search_after_one_trial():
+    model = Model(dict.fromkeys(LAYERS, 0.1))
+    assert model.search(most=0.05) == (EMPTY, model.error(EMPTY))
+    assert model.trials == 1
+
+
+def test_what_does_not_help_is_not_adopted_and_an_override_is_never_touched():
+    plan = EMPTY.widened([Entry("h.3.qkv", Policy.FP16, "override", "")])
+    assert Model({"h.3.qkv": 0.5}).search(plan) == (plan, 0.5)
+
+
+ERRORS = st.dictionaries(st.sampled_from(LAYERS), st.floats(0.001, 2.0), max_size=8)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(ERRORS, ERRORS, ERRORS, st.integers(1, 11))
+def test_it_keeps_its_budget_reports_the_true_error_and_reaches_the_tolerance(results, operands, scores, budget):
+    model = Model({**results, "h.0.up": 0.06}, operands, scores)
+    plan, error = model.search(budget=budget)
+    assert model.trials <= budget
+    assert error == model.error(plan) <= TOLERANCE

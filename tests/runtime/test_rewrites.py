@@ -116,6 +116,20 @@ def test_compiled_experts_run_in_16_bits_too():
     assert gradient_error(gradients(model), exact) < 0.01
 
 
+def test_experts_stay_in_fp32_where_the_model_turns_autocast_off():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(2, 8, 8))
+
+        def forward(self, rows):
+            return nn.functional.grouped_mm(rows, self.weight, offs=torch.tensor([3, 8], dtype=torch.int32))
+
+    model, rows = nn.Sequential(Experts()), torch.randn(8, 8)
+    AutoPrec(model, config={"dtype": "fp16"})
+    assert (model(rows).dtype, model[0](rows).dtype) == (torch.float16, torch.float32)
+
+
 def test_the_share_counts_a_product_that_the_model_keeps_in_fp32():
     class Stubborn(nn.Linear):
         def forward(self, inputs):
