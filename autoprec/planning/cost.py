@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-from autoprec.planning.policy import Policy, fast_format
+from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Work
 
 LAUNCH_SECONDS = 5e-6
@@ -59,9 +59,10 @@ class Usage:
     seconds: float = 0.0
     # What stock would take on top: for casts that autoprec leaves out, and for experts that it leaves in fp32.
     spared_seconds: float = 0.0
-    # The same pass with everything in fp32, and with everything in 16 bits. Neither has any cast.
+    # The same pass with everything in fp32, and so without casts.
     fp32_seconds: float = 0.0
-    half_seconds: float = 0.0
+    # How much longer the products that ran in fp32 took than they would under autocast, with its casts.
+    fp32_excess: float = 0.0
     flops: float = 0.0
     flops_16bit: float = 0.0
 
@@ -81,10 +82,23 @@ class Costs:
         tokens = max((module.work.rows for module in profile.values() if module.linear), default=0)
         return cls(T4, profile, max(1.0, GPU_TOKENS / tokens) if tokens else 1.0)
 
-    def of_plan(self, policies: Mapping[str, Policy], requested: Policy) -> float:
-        """The seconds that `policies` add to a step."""
-        fast = fast_format(policies, requested)
-        return sum(self.added(name, p) for name, p in policies.items() if name in self.profile and p is not fast)
+    def stock_seconds(self, usage: Usage, policies: Mapping[str, Policy], fast: Policy) -> float:
+        """The time of stock mixed precision, from the `usage` of a pass under `policies`."""
+        seconds, planned = usage.seconds, 0.0
+        for name, policy in policies.items():
+            module = self.profile.get(name)
+            if module is None or policy is fast:
+                continue
+            if policy is not Policy.FP32:
+                seconds -= self.added(name, policy)
+                continue
+            planned += 3 * module.flops * self.growth
+            if not module.linear and module.caller is not None and policies.get(module.caller) is not policy:
+                seconds -= self._around(module.work, policy)
+        # A product that the model itself keeps in fp32 is no faster in stock.
+        seconds -= usage.fp32_excess * min(1.0, planned / (usage.flops - usage.flops_16bit or 1.0))
+        # No plan is slower than the largest ratio between a card's rates.
+        return max(seconds, usage.seconds / 16) + usage.spared_seconds
 
     def share(self, name: str, policy: Policy, step_seconds: float) -> float:
         """What a search counts for a policy: the share that it adds to a step of this length.
@@ -101,12 +115,7 @@ class Costs:
         work, flops = module.work, module.flops * self.growth
         if policy is Policy.CENTRED:
             return self._passes(work, work.keys, 4, 8)
-        if module.linear:
-            seconds = self._linear(name, work, policy)
-        else:
-            # Casts at its borders, and in fp32 twice the bytes for each of its operations, forward and backward.
-            seconds = self._passes(work, work.inputs + work.outputs, *[CAST_BYTES] * 4)
-            seconds += 4 * work.moved * self.growth / self.card.bandwidth * (policy is Policy.FP32)
+        seconds = self._linear(name, work, policy) if module.linear else self._around(work, policy)
         if policy is Policy.FP32:
             # Backward has a product for each operand that needs a gradient.
             products = 2 if module.linear and not work.trained else 3
@@ -120,6 +129,11 @@ class Costs:
     @functools.cached_property
     def _last_layer(self) -> str:
         return [name for name, module in self.profile.items() if module.linear][-1]
+
+    def _around(self, work: Work, policy: Policy) -> float:
+        """Casts at a wide module's borders, and in fp32 twice the bytes for its operations, forward and backward."""
+        casts = self._passes(work, work.inputs + work.outputs, CAST_BYTES, CAST_BYTES)
+        return casts + 4 * work.moved * self.growth / self.card.bandwidth * (policy is Policy.FP32)
 
     def _linear(self, name: str, work: Work, policy: Policy) -> float:
         # The last layer's result goes to a loss, which wants it in fp32 anyway. Any other must be cast back.

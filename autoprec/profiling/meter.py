@@ -121,7 +121,10 @@ class Meter(TorchDispatchMode):
         self._sums["seconds"] += seconds
         if not is_cast:
             self._sums["fp32_seconds"] += in_fp32
-            self._sums["half_seconds"] += self._card.seconds(2 * sum(sizes), flops)
+        if flops and dtype not in HALVES:
+            # Autocast makes about one cast for each product, of an operand or of a gradient.
+            cast = self._card.seconds(CAST_BYTES * sum(sizes) / len(sizes))
+            self._sums["fp32_excess"] += seconds - self._card.seconds(2 * sum(sizes), flops) - cast
         self._sums["flops"] += flops
         self._sums["flops_16bit"] += flops * (dtype in HALVES)
         return seconds, in_fp32

@@ -218,8 +218,7 @@ class Trials:
             return 0.0
         if plan.estimate and plan.estimate.cost:
             return usage.seconds / plan.estimate.cost
-        predicted = usage.seconds - self._costs.of_plan(plan.policies, plan.dtype)
-        return max(predicted, usage.half_seconds) + usage.spared_seconds
+        return self._costs.stock_seconds(usage, plan.policies, plan.fast)
 
     def _estimated(self, plan: Plan, usage: Usage | None, stock: float) -> Plan:
         if usage is None or not usage.flops or stock <= 0:

@@ -19,7 +19,7 @@ from support import (
 )
 from torch import nn
 
-from autoprec import AutoPrecAccelerator, Policy
+from autoprec import AutoPrecAccelerator, AutoPrecPlugin, Policy
 from autoprec.profiling.sketch import sketch
 from benchmarks.estimate import T4, at_full_size
 from benchmarks.instruments import gradient_error, gradients
@@ -130,7 +130,7 @@ def test_such_a_run_resumes_and_its_plan_is_reused_while_the_user_still_asks_for
 
 def test_an_accelerate_loop_in_bf16_still_sees_true_gradients_in_fp16():
     model = cases.causal()
-    accelerator = AutoPrecAccelerator(mixed_precision="bf16", cpu=True, autoprec=STRICT)
+    accelerator = AutoPrecAccelerator(mixed_precision="bf16", cpu=True, autoprec_plugin=AutoPrecPlugin(STRICT))
     model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
     accelerator.backward(loss_of(model, BATCHES[0]))
     assert accelerator.autoprec.plan.fast is Policy.FP16
