@@ -11,7 +11,7 @@ from peft import prepare_model_for_kbit_training
 from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
-from autoprec import AutoPrec, AutoPrecConfig
+from autoprec import AutoPrec
 from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.workloads import Batch, Workload
 
@@ -87,8 +87,7 @@ class Auto(Method):
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
         self.model, self.optimizer = model, optimizer
         # The benchmarks measure steady steps, so none of them may be a verification.
-        steady = {"verify_every": None} if hasattr(AutoPrecConfig, "verify_every") else {}
-        self.engine = AutoPrec(model, optimizer, {**steady, **settings})
+        self.engine = AutoPrec(model, optimizer, {"verify_every": None, **settings})
 
     def backward(self, batch: Batch) -> None:
         self.engine.backward(lambda: self.model(**batch).loss)
