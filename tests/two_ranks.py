@@ -17,10 +17,10 @@ from accelerate import FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import ProjectConfiguration
 from loops import errors, exact_steps, loop, outside_loss, own_loss, whole
-from support import arguments, assert_like_fp32, engine_for, events, logged, same_weights
+from support import arguments, assert_like_fp32, engine_for, events, fp32_gradients, logged, same_weights
 from torch.distributed.fsdp import fully_shard
 
-from autoprec import AutoPrecAccelerator, AutoPrecTrainer
+from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecError, AutoPrecPlugin, AutoPrecTrainer
 from benchmarks.instruments import gradient_error, gradients
 
 CALM = [cases.batch(seed) for seed in range(20)]
@@ -165,6 +165,46 @@ def one_rank_evaluates_alone(folder, sharded):
     assert_agree(accelerator.autoprec.plan)
 
 
+def ranks_accumulate_unequal_numbers_of_batches(folder, sharded):
+    """Rank 1 has two more in each step, and meets the rare token and a bad batch in them."""
+    if sharded:
+        return
+    steps = [[CALM[:1], [CALM[1], special, CALM[2]]] for special in (*CALM[3:6], WITH_RARE[13], UNLABELLED, CALM[6])]
+    accelerator, prepared_model, optimizer = prepared(cases.rare_overflow(), sharded)
+    plain_model = torch.nn.parallel.DistributedDataParallel(cases.rare_overflow())
+    engine = AutoPrec(plain_model, torch.optim.SGD(plain_model.parameters(), 0.0), {"dtype": "fp16"}, output_dir=folder)
+    for step in steps:
+        good = [batch for rank in step for batch in rank if batch is not UNLABELLED]
+        exact = {name: g / 2 for name, g in fp32_gradients(cases.rare_overflow(), good).items()}
+        for model in (plain_model, prepared_model):
+            for batch in (own := step[dist.get_rank()]):
+                with torch.enable_grad() if batch is own[-1] else model.no_sync():
+                    if model is plain_model:
+                        engine.backward(lambda batch=batch: own_loss(plain_model, batch))
+                    else:
+                        accelerator.backward(own_loss(model, batch))
+            accelerator.unscale_gradients()
+            assert gradient_error(gradients(model.module), exact) < 0.05
+        assert engine.step()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_agree((engine.state_dict(), accelerator.autoprec.state_dict()))
+    assert [event["step"] for event in events(folder, "bad_batch")] == [5]
+    with pytest.raises(AutoPrecError, match=r"join\(\) is not supported"), plain_model.join():
+        engine.backward(lambda: own_loss(plain_model, CALM[0]))
+
+
+def later_checks_agree(folder, sharded):
+    accelerator, model, optimizer = prepared(
+        cases.causal(), sharded, autoprec_plugin=AutoPrecPlugin({"verify_every": 2})
+    )
+    assert_like_fp32(
+        errors(loop(accelerator, model, optimizer, mine(CALM[:12])), exact_steps(cases.causal(), CALM[:12], 2))
+    )
+    assert accelerator.autoprec.state_dict()["progress"]["last_check"] == 4
+    assert_agree(accelerator.autoprec.state_dict())
+
+
 SCENARIOS = [
     loop_with_an_overflow_on_one_rank,
     loop_with_a_bad_batch_on_one_rank,
@@ -172,6 +212,8 @@ SCENARIOS = [
     trainer_recovers_and_resumes,
     plain_loop_accumulates_without_sync,
     one_rank_evaluates_alone,
+    ranks_accumulate_unequal_numbers_of_batches,
+    later_checks_agree,
 ]
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from autoprec.runtime.snapshot import Snapshots
 from autoprec.session import causes
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
-from autoprec.session.tuner import Tuner
+from autoprec.session.tuner import LossKind, Tuner
 
 _DEFAULTS = AutoPrecConfig()
 # A plan with no bf16 in it also serves the cards that have only fp16.
@@ -135,7 +135,7 @@ class _Examination:
         tuner.progress.warmup_left = len(self._cases)
         try:
             for batch, reference in self._cases:
-                tuner.verify(self._prober, batch, reference, true_loss=True)
+                tuner.verify(self._prober, batch, reference, LossKind.THE_RUNS)
         except AutoPrecError:
             return None
         return tuner.plan

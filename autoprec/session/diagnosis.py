@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
 from autoprec.errors import AutoPrecError
 from autoprec.profiling.probe import Batch, OutputKey
@@ -43,6 +44,14 @@ def diagnose(tools: Tools, batch: Batch, thorough: bool = False) -> Diagnosis:
             continue
         return Diagnosis(True, None, tuner.plan.policies != before, fit.scale, fit.obstacle, reference.masked)
     return Diagnosis(measured=False)
+
+
+def examine_calls(tools: Tools, calls: Iterable[Batch]) -> Diagnosis:
+    """The first finding among the models' calls of a step, the same on every rank."""
+    # Ranks may have made different numbers of calls.
+    found = (diagnose(tools.alone(), batch, thorough=True) for batch in reversed(list(calls)))
+    own = next((one for one in found if one.bad_batch or one.widened), None)
+    return next(filter(None, tools.ranks.gather(own)), Diagnosis())
 
 
 def cure_exception(tools: Tools, batch: Batch, error: Exception) -> bool:

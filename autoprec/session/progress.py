@@ -78,8 +78,8 @@ class Progress:
     cannot_check: bool = False
     # The last step whose backward pass overflowed.
     last_fault: int = -1
-    # Whether the last step was lost to an overflow in a backward pass that could not be replayed.
-    overflowed: bool = False
+    # Whether backward passes that cannot be replayed have to test the loss scale, until a step has passed.
+    scale_in_doubt: bool = False
 
     def count(self, outcome: Outcome) -> None:
         self.steps += 1

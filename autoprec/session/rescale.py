@@ -49,8 +49,7 @@ def careful_backward(tools: Tools, loss: torch.Tensor, kwargs: dict[str, Any]) -
             attempts.append(_attempt(tools, loss, scale, keeping))
         return attempts[-1].peak
 
-    may_grow = scaling and (bool(tools.progress.warmup_left) or tools.scale.is_pushed_down)
-    scale = search_scale(peak_at, start, _TRIES if scaling else 1, may_grow)
+    scale = search_scale(peak_at, start, _TRIES if scaling else 1, may_grow=scaling)
     first, last = attempts[0], attempts[-1]
     # Only a backward pass frees the activations, which would otherwise outlive the next forward pass.
     if last is first and first.peak != math.inf:

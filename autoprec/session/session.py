@@ -40,7 +40,7 @@ from autoprec.session.scaler import SessionScaler
 from autoprec.session.stand_in import StandInLoss
 from autoprec.session.step import Step
 from autoprec.session.tools import Tools
-from autoprec.session.tuner import Tuner
+from autoprec.session.tuner import LossKind, Tuner
 from autoprec.session.verifier import Verifier
 
 
@@ -170,7 +170,7 @@ class Session:
 
     def forward(self, batch: Batch, every_leaf: bool = False) -> torch.Tensor:
         """The batch's loss, from a pass that can be replayed. With `every_leaf`, inputs get true gradients too."""
-        self._begin(batch, None, lambda: True)
+        self._begin(batch, None, lambda: LossKind.THE_RUNS)
 
         def mend(problem: torch.Tensor | Exception) -> bool:
             if isinstance(problem, torch.Tensor):
@@ -277,7 +277,9 @@ class Session:
                 # A careful backward pass goes twice through one graph, which torch.compile refuses for these.
                 self.until_removed.enter_context(held(torch._functorch.config, "donated_buffer", False))
             loss = StandInLoss(batch.inputs.get("attention_mask"))
-            self._begin(Batch(lambda: loss(batch.run())), model, lambda: loss.is_models_own)
+            with_loss = Batch(lambda: loss(batch.run()))
+            self._begin(with_loss, model, lambda: loss.kind)
+            self._step.add_call(with_loss)
             return Call(self._tools.for_batch(), batch, True, self._masked_outputs)
         call = Call(self._tools if together else self._tools.alone(), batch, False, self._masked_outputs)
         if not self.progress.profiled or (first and self.progress.warmup_left):
@@ -337,12 +339,12 @@ class Session:
         else:
             self.journal.note("resume", f"resuming after step {self.progress.steps} with the saved plan.")
 
-    def _begin(self, batch: Batch, key: object, true_loss: Callable[[], bool]) -> None:
+    def _begin(self, batch: Batch, key: object, loss: Callable[[], LossKind]) -> None:
         """Before a training pass."""
         if not self._step.begun or self._checked_weights is None:
             self._check_over()
         self._step.begun = True
-        self._verifier.before_forward(batch, key, true_loss)
+        self._verifier.before_forward(batch, key, loss)
 
     def _check_over(self) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""

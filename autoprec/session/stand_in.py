@@ -9,21 +9,22 @@ import torch
 import torch.nn.functional as F
 
 from autoprec.runtime.tensors import floats
+from autoprec.session.tuner import LossKind
 
 
 class StandInLoss:
     """The model's own loss if it returns one, and otherwise the same function of its outputs on every call."""
 
     def __init__(self, mask: Any) -> None:
-        self.is_models_own = False
+        self.kind = LossKind.STAND_IN
         self._mask = mask
         self._labels: torch.Tensor | None = None
 
     def __call__(self, outputs: Any) -> torch.Tensor:
         named = outputs if isinstance(outputs, Mapping) else {}
         own = named.get("loss", outputs[0] if isinstance(outputs, tuple) and outputs else outputs)
-        self.is_models_own = isinstance(own, torch.Tensor) and own.ndim == 0
-        if self.is_models_own:
+        if isinstance(own, torch.Tensor) and own.ndim == 0:
+            self.kind = LossKind.MODELS_OWN
             return own
         generator = torch.Generator().manual_seed(0)
         tensors = [tensor.float() for tensor in floats(outputs)]

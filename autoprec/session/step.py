@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,14 @@ import torch
 from autoprec.planning.plan import number
 from autoprec.profiling.probe import Batch
 from autoprec.session import causes
+from autoprec.session.diagnosis import examine_calls
 from autoprec.session.progress import Outcome
 from autoprec.session.recovery import TREND, recover
 from autoprec.session.rescale import careful_backward
 from autoprec.session.tape import Tape
 from autoprec.session.tools import Reading, Tools
+
+_CALLS_KEPT = 16
 
 
 @dataclasses.dataclass
@@ -42,6 +46,8 @@ class Step:
         self._tape: Tape | None = None
         # The losses of open passes, until a check reads them.
         self._unread: list[torch.Tensor] = []
+        # The latest calls of models for open passes. They cannot be replayed, but they can be examined.
+        self._calls: deque[Batch] = deque(maxlen=_CALLS_KEPT)
         # Since the last backward pass, a model's call has failed in fp32 too. True if all ranks know of it.
         self._failed_calls: set[bool] = set()
         self._untold: list[str] = []
@@ -69,6 +75,10 @@ class Step:
     def forward(self, batch: Batch, mend: Callable[[Any], bool], every_leaf: bool) -> torch.Tensor:
         self._tape = self._tape or Tape(self._tools, every_leaf)
         return self._tape.record(batch, mend)
+
+    def add_call(self, batch: Batch) -> None:
+        """`batch` repeats a model's call that may lead to an open pass, with a loss."""
+        self._calls.append(batch)
 
     def call_failed(self, cause: str, tools: Tools) -> None:
         """The next loss may or may not depend on that call, so its backward pass is a careful one."""
@@ -167,11 +177,11 @@ class Step:
         reading = self._agreed(tools.read([total], dataclasses.astuple(self._account), self.is_checked), tools)
         self._account.loss += reading.losses[0]
         self._verdict = not reading.failed and self._has_gradients()
-        overflowed = tools.progress.overflowed = reading.overflowed and reading.losses_are_finite
+        overflowed = tools.progress.scale_in_doubt = reading.overflowed and reading.losses_are_finite
         scale, number_of_step = tools.scale, tools.journal.step
         if not reading.losses_are_finite:
             self._bad_batch(causes.OUTSIDE_THE_MODEL, tools)
-        elif overflowed:
+        elif overflowed and not self._is_explained_by_calls(tools):
             self._cause = f"the gradients of step {number_of_step} were not finite."
             scale.back_off()
             now = f" The loss scale is now {number(scale.get_scale())}." if scale.scaling else ""
@@ -182,11 +192,20 @@ class Step:
             now = f"The loss scale is back at {number(scale.get_scale())}."
             tools.journal.note("scale", f"{message} {now}", loss_scale=scale.get_scale())
 
+    def _is_explained_by_calls(self, tools: Tools) -> bool:
+        """After an open backward pass has failed: whether a model is at fault, and not the scale or the loss."""
+        found = examine_calls(tools, self._calls)
+        if found.bad_batch:
+            self._bad_batch(found.bad_batch, tools)
+        elif found.widened:
+            self._cause = f"a backward pass of step {tools.journal.step} was not finite until the plan was widened."
+        return bool(found.bad_batch or found.widened)
+
     def _needs_care(self) -> bool:
         """Whether the scale is in doubt: in warm-up, after an overflow, and soon after outliers."""
         scale, progress = self._tools.scale, self._tools.progress
         fell_lately = scale.is_pushed_down and scale.good_steps < TREND
-        return scale.scaling and bool(progress.warmup_left or progress.overflowed or fell_lately)
+        return scale.scaling and bool(progress.warmup_left or progress.scale_in_doubt or fell_lately)
 
     def _backward_carefully(self, tools: Tools, loss: torch.Tensor, kwargs: dict[str, Any], suspect: bool) -> None:
         found, scale = careful_backward(tools, loss, kwargs)
@@ -207,7 +226,7 @@ class Step:
                 )
                 now = f"Its batch is skipped. The loss scale is now {number(tools.scale.get_scale())}."
                 tools.journal.warn("scale", f"{self._cause} {now}", loss_scale=tools.scale.get_scale())
-            elif not suspect:
+            elif not (suspect or (math.isfinite(found.loss) and self._is_explained_by_calls(tools))):
                 self._bad_batch(causes.OUTSIDE_THE_MODEL, tools)
         tools.average_by_hand()
 

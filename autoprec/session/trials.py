@@ -157,6 +157,8 @@ class Trials:
         policies, profile = fit.plan.policies, self._reference.profile
         pinned = {entry.module for entry in fit.plan.entries if entry.cause == "override"}
         modules = [name for name in profile if name not in pinned and policies.get(name) is not Policy.FP32]
+        # The earlier ones are preferred: an entry for a caller covers more, and one with products costs more.
+        modules.sort(key=lambda name: (bool(profile[name].flops), not profile[name].leaf, -name.count("."), not name))
 
         def widened(names: Sequence[str]) -> Plan:
             return fit.plan.widened(Entry(name, Policy.FP32, cause, reason) for name in names)

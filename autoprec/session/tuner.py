@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import logging
 import math
 import statistics
@@ -33,6 +34,16 @@ _ERRORS_KEPT = 8
 _FAR_TOO_LOW = 32
 
 
+class LossKind(enum.Enum):
+    """What the loss of a measured batch has to do with the one that the run differentiates."""
+
+    THE_RUNS = enum.auto()
+    # The loop may multiply it or add to it, so only the real backward pass can tell that a larger scale fits.
+    MODELS_OWN = enum.auto()
+    # Its gradients say nothing about the scale of the real ones.
+    STAND_IN = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Verification:
     """What holding one batch against fp32 has shown."""
@@ -58,11 +69,9 @@ class Tuner:
         self.diverged = False
         self._config, self._planner, self._scaler, self._journal = config, planner, scaler, journal
 
-    def verify(self, prober: Prober, batch: Batch, reference: Reference, true_loss: bool) -> Verification:
-        """Hold `batch` against fp32, at any step, and widen the plan until it is within range and tolerance.
-
-        `true_loss` is False for a stand-in, whose gradients say nothing about the scale of the real ones.
-        """
+    def verify(self, prober: Prober, batch: Batch, reference: Reference, loss: LossKind) -> Verification:
+        """Hold `batch` against fp32, at any step, and widen the plan until it is within range and tolerance."""
+        true_loss = loss is not LossKind.STAND_IN
         progress, profile, tolerance = self.progress, reference.profile, self._config.tolerance
         if true_loss and not reference.has_gradient:
             if not progress.profiled:
@@ -71,7 +80,7 @@ class Tuner:
             return Verification(unverified=self.claim_nothing(reason, unless_measured=True), postponed=True)
         first, scale = bool(progress.warmup_left) and not progress.calibrated, self._scaler.get_scale()
         suggested = first_scale(self.plan, profile, self._planner)[1] if self._scaler.scaling else scale
-        if rises := (not true_loss or suggested >= scale * _FAR_TOO_LOW):
+        if (too_low := suggested >= scale * _FAR_TOO_LOW) or not true_loss:
             scale = suggested
         result = Verification()
         if first or not progress.warmup_left or not self._already_fits(prober, batch, profile):
@@ -86,8 +95,10 @@ class Tuner:
                 self.adopt(prober, fit.plan)
                 self._claim(result)
             scale = fit.scale
-        # Later on, the scale falls only when a step overflows.
-        if true_loss and (progress.warmup_left or rises):
+        if too_low and loss is LossKind.MODELS_OWN and not first:
+            progress.scale_in_doubt = True
+        # After warm-up, the scale falls only when a step overflows.
+        elif true_loss and (progress.warmup_left or too_low):
             self.set_scale(fitting_scale(self.plan, profile, scale, self._planner.headroom))
         return result
 

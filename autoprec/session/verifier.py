@@ -16,7 +16,7 @@ from autoprec.runtime.models import Role
 from autoprec.session import causes
 from autoprec.session.audit import Audit
 from autoprec.session.tools import Tools
-from autoprec.session.tuner import Verification
+from autoprec.session.tuner import LossKind, Verification
 
 
 class Verifier:
@@ -37,13 +37,13 @@ class Verifier:
         progress = self._tools.progress
         return bool(progress.warmup_left) or (self._checks_later and 0 < progress.next_check <= progress.steps)
 
-    def before_forward(self, batch: Batch, key: object, true_loss: Callable[[], bool]) -> None:
-        """`key` tells the models of a step apart. `true_loss` says, once `batch` has run, if its loss is the run's."""
+    def before_forward(self, batch: Batch, key: object, loss: Callable[[], LossKind]) -> None:
+        """`key` tells the models of a step apart. `loss` is asked once `batch` has run."""
         tools, progress = self._tools, self._tools.progress
         # Under DDP, only the first batch of a step is sure to be on every rank.
         if self.is_due and (key not in self._results or not (self._results[key] or tools.models.ddp)):
             try:
-                self._results[key] = self._verify(batch, true_loss)
+                self._results[key] = self._verify(batch, loss)
                 return
             except AutoPrecError:
                 raise
@@ -103,16 +103,16 @@ class Verifier:
         every = self._tools.config.verify_every
         return every if isinstance(every, int) else schedule.usual_interval(self._tools.tuner.plan.estimate)
 
-    def _verify(self, batch: Batch, true_loss: Callable[[], bool]) -> Verification | None:
+    def _verify(self, batch: Batch, loss: Callable[[], LossKind]) -> Verification | None:
         prober, tuner = self._tools.prober, self._tools.tuner
         if prober.ranks.size > 1 and not tuner.progress.warmup_left:
             tuner.join(prober)
         reference = prober.reference(batch)
         # With several models, one batch need not reach all that trains.
         telling = reference.finite and len(prober.models.having(Role.TRAINED)) == 1
-        if telling and self._audit.check_reach(batch, reference.without_gradient, conclusive=true_loss()):
+        if telling and self._audit.check_reach(batch, reference.without_gradient, loss() is not LossKind.STAND_IN):
             reference = prober.reference(batch)
-        return tuner.verify(prober, batch, reference, true_loss()) if reference.finite else None
+        return tuner.verify(prober, batch, reference, loss()) if reference.finite else None
 
     def _fit_forward(self, batch: Batch) -> None:
         """The ranges of the forward pass take far less memory, and may still be had."""
