@@ -14,19 +14,24 @@ from autoprec.errors import AutoPrecError
 from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Site, merge_profiles
+from autoprec.profiling.agreement import failing_together
 from autoprec.profiling.conditions import alike_in_any_dtype, true_fp32
+from autoprec.profiling.flex import dense_flex_attention
 from autoprec.profiling.meter import Meter
+from autoprec.profiling.narrow import NarrowModules
 from autoprec.profiling.origin import Origin, Origins
 from autoprec.profiling.ranges import RangeRecorder
 from autoprec.profiling.sketch import distance, sketch
 from autoprec.profiling.trace import Trace, is_overflow_error
-from autoprec.profiling.tracker import Tracker, repeated_blocks
+from autoprec.profiling.tracker import Tracker
+from autoprec.profiling.ways import Way, Ways
 from autoprec.runtime.fp32 import InFp32
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models
+from autoprec.runtime.patching import replaced
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.snapshot import Snapshots
-from autoprec.runtime.tensors import HALVES, floats, to_host
+from autoprec.runtime.tensors import DTYPES, floats, to_host
 
 OutputKey = tuple[int, int]
 """One tensor of a call's outputs: its position among them, and their number."""
@@ -65,6 +70,8 @@ class Reference:
     has_gradient: bool = True
     # The outputs that hold a mask's -inf in fp32 too.
     masked: frozenset[OutputKey] = frozenset()
+    # The modules that ran in 16 bits here too, because they fail in fp32.
+    unverified: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,18 +111,10 @@ class Prober:
     snapshots: Snapshots
     ranks: Ranks
     gradients: Gradients
+    narrow: NarrowModules = dataclasses.field(default_factory=NarrowModules)
 
     def reference(self, batch: Batch, sensitivity: bool = False) -> Reference:
-        # fp32 activations are twice the run's own. Over a frozen base they would set the run's peak.
-        lean = any(w.dtype in HALVES or not w.is_floating_point() for w in self.models.named_parameters().values())
-        try:
-            return self._reference(batch, sensitivity, recompute=lean, offload=False)
-        except torch.OutOfMemoryError:
-            # The other ranks would not come along.
-            if self.ranks.size > 1:
-                raise
-        # Outside the handler, whose traceback keeps the failed pass's tensors alive.
-        return self._reference(batch, sensitivity, recompute=True, offload=True)
+        return self._ways.run(lambda way: self._reference(batch, sensitivity, way))
 
     def trial(
         self,
@@ -129,18 +128,19 @@ class Prober:
         """`traced` notes the sites that run in fp16. With `costs`, the pass's kernels are added up too."""
         trace, raised = Trace(), None
         meter = Meter(costs, self.models.named_parameters().values()) if costs else None
-        with self._quietly(), self.models.trying(policies, measuring=True):
-            try:
+        try:
+            with self._quietly(batch), self.models.trying(policies, measuring=True):
                 with meter.running() if meter else _NOTHING:
                     with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
                         outputs = batch.run()
                     self._backward(batch, outputs, scale)
                 broken = is_broken(outputs, self.ranks.device, reference.masked) | bool(trace.refused)
-            except Exception as error:
-                if not self.may_be_precision(error):
-                    raise
-                broken, raised = torch.ones((), device=self.ranks.device), f"{type(error).__name__}: {error}"
-            gradients = sketch(self._trained(batch), self.ranks.device) / scale
+                gradients = sketch(self._trained(batch), self.ranks.device) / scale
+        except Exception as error:
+            if not self.may_be_precision(error):
+                raise
+            broken, raised = torch.ones((), device=self.ranks.device), f"{type(error).__name__}: {error}"
+            gradients = reference.gradients
         failed, apart, size = self.ranks.mean([broken, *distance(gradients, reference.gradients)])
         finite = not failed and math.isfinite(apart)
         in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
@@ -159,7 +159,7 @@ class Prober:
     def origin(self, batch: Batch) -> Origin | None:
         """Where this rank's infinity or NaN arises, for a batch that fails in fp32."""
         origins = Origins()
-        with self._quietly(), self.in_fp32():
+        with self._quietly(batch), self.in_fp32():
             with InFp32(), origins.tracking(self.models), origins:
                 outputs = batch.run()
                 # Only a mask's -inf would be no fault of the outputs.
@@ -176,40 +176,54 @@ class Prober:
 
     def watch(self, batch: Batch, tracker: Tracker) -> None:
         """Run `batch` forward for `tracker` to see, in fp32, where no precision can be at fault."""
-        with self._quietly(), self.in_fp32(), InFp32(), tracker.tracking(self.models):
+        with self._quietly(batch), self.in_fp32(), InFp32(), tracker.tracking(self.models):
             outputs = batch.run()
             # FSDP expects the backward pass once the forward pass has built a graph.
             if self.models.sharded:
                 self._backward(batch, outputs, 1.0)
 
+    def watch_once(self, batch: Batch) -> None:
+        """See what a training pass changes, unless a measuring pass has shown that. A replay must undo it."""
+        if not self.snapshots.has_seen_training:
+            # Whatever is wrong with the batch, the real pass will tell.
+            with contextlib.suppress(Exception):
+                self._traced(batch, self.models.policies, Trace(), dropout=True)
+
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
         """All that an fp32 pass needs apart from its dispatch mode."""
-        models = self.models
+        models, dtype = self.models, DTYPES[self.models.precision.fast]
         with (
             models.trying({}, fast=Policy.FP32, measuring=True),
+            self.narrow.in_16_bits(models, dtype),
+            dense_flex_attention(),
             true_fp32(models.precision.device_type),
             torch.compiler.set_stance("force_eager"),
         ):
             yield
 
-    def _reference(self, batch: Batch, sensitivity: bool, recompute: bool, offload: bool) -> Reference:
+    @property
+    def _ways(self) -> Ways:
+        return Ways(self.models, self.snapshots, self.ranks, self.narrow)
+
+    def _reference(self, batch: Batch, sensitivity: bool, way: Way) -> Reference:
         recorder, parameters = RangeRecorder(sensitivity), self._trained(batch)
-        blocks = repeated_blocks(self.models) if recompute else ()
-        saving = torch.autograd.graph.save_on_cpu() if offload else _NOTHING
-        with self._quietly(), self.in_fp32():
-            with recorder.tracking(self.models, blocks), saving, recorder:
+        with self._quietly(batch), self.in_fp32():
+            with way.running(self.models, recorder), recorder:
                 outputs = batch.run()
                 recorder.in_forward = False
                 self._backward(batch, outputs, 1.0)
             recorder.add_weight_gradients()
             gradients = sketch(parameters, self.ranks.device)
             missing = {index for index, weight in enumerate(parameters) if weight.grad is None}
-        broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.square().sum().isfinite())
-        nonzero = recorder.ledger.add(gradients.any())
-        recorder.ledger.settle()
+            broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.square().sum().isfinite())
+            nonzero = recorder.ledger.add(gradients.any())
+            recorder.ledger.settle()
         flags = bool(recorder.ledger.value(broken)), bool(recorder.ledger.value(nonzero))
-        results = self.ranks.gather((recorder.profile(), flags, missing))
+        # No plan may widen these, and their figures are not fp32's.
+        narrow = self.narrow.with_their_parts(self.models)
+        own = {name: module for name, module in recorder.profile().items() if name not in narrow}
+        results = self.ranks.gather((own, flags, missing))
         return Reference(
             profile=merge_profiles([profile for profile, _, _ in results]),
             finite=not any(failed for _, (failed, _), _ in results),
@@ -218,17 +232,20 @@ class Prober:
             without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*(r[2] for r in results))),
             has_gradient=any(nonzero for _, (_, nonzero), _ in results),
             masked=_masked(outputs),
+            unverified=tuple(self.narrow.names(self.models)),
         )
 
     def _traced(self, batch: Batch, policies: Mapping[str, Policy], trace: Trace, dropout: bool = False) -> Trace:
         # FSDP would wait for the backward pass of a graph. Elsewhere the loss may need one, as a penalty does.
         graph = torch.no_grad() if self.models.sharded else _NOTHING
-        with self._quietly(dropout), self.models.trying(policies), trace.tracking(self.models), graph, trace:
-            try:
+        trying = self.models.trying(policies, measuring=True)
+        try:
+            with self._quietly(batch, dropout), trying, trace.tracking(self.models), graph, trace:
                 batch.run()
-            except Exception as error:
-                if not self.may_be_precision(error):
-                    raise
+        except Exception as error:
+            if not self.may_be_precision(error):
+                raise
+            if trace.raised:
                 trace.note_exception()
         return trace
 
@@ -244,22 +261,31 @@ class Prober:
         return list(dict.fromkeys(site for found in self.ranks.gather(sites) for site in found))
 
     @contextlib.contextmanager
-    def _quietly(self, dropout: bool = False) -> Iterator[None]:
-        """Nothing that happens in here reaches the run, or compiles."""
+    def _quietly(self, batch: Batch, dropout: bool = False) -> Iterator[None]:
+        """Nothing that `batch` does in here reaches the run, or compiles. An exception leaves it on every rank."""
         with contextlib.ExitStack() as stack:
+            stack.push(self._reset_fsdp)
+            stack.enter_context(failing_together(self.ranks))
             for wrapper in self.models.ddp:
                 stack.enter_context(wrapper.no_sync())
+                # DDP's broadcast of the buffers is for the real pass.
+                stack.enter_context(replaced(wrapper, "require_forward_param_sync", False))
             self.models.reduce_every_backward()
-            stack.enter_context(self.snapshots.undone())
+            stack.enter_context(self.snapshots.watched(batch.run, batch.trains))
             stack.enter_context(self.gradients.set_aside())
             stack.enter_context(_NOTHING if dropout else alike_in_any_dtype())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(dense_flex_attention())
             stack.enter_context(self.models.rehearsal())
             stack.enter_context(self.models.no_autocast())
             # Inside a user's autocast block, cast weights would be cached from one pass to the next.
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             yield
+
+    def _reset_fsdp(self, failure: type[BaseException] | None, *details: Any) -> None:
+        for root in self.models.all if failure else ():
+            getattr(root, "reset_iter_state", bool)()
 
 
 _NOTHING = contextlib.nullcontext()

@@ -18,6 +18,7 @@ from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Ran
 from autoprec.profiling.ledger import Ledger
 from autoprec.profiling.meter import is_fused_attention, product_flops
 from autoprec.profiling.tracker import Call, Tracker
+from autoprec.profiling.transforms import unwrapped
 from autoprec.runtime.fp32 import InFp32, computes, is_sharded, run_in_fp32
 from autoprec.runtime.linear import linear_kind
 from autoprec.runtime.tensors import HALVES, floats, local
@@ -77,9 +78,10 @@ class RangeRecorder(InFp32, Tracker):
         if call.name not in self._records:
             self._records[call.name] = _Record(call.module, caller)
             weight = getattr(call.module, "weight", None) if linear_kind(call.module) else None
-            if weight is not None and weight.dtype in (torch.float32, torch.bfloat16) and weight.numel():
+            # An offloaded weight has no values until its module is called.
+            if weight is not None and weight.dtype in (torch.float32, torch.bfloat16) and _has_values(weight):
                 with self._aside():
-                    self._add(call.name, "weight", self.ledger.add_range(local(weight), sample_only=True))
+                    self._add(call.name, "weight", self.ledger.add_range(_stored(weight), sample_only=True))
         if caller is not None and self.in_forward:
             self._records[caller].leaf = False
 
@@ -168,6 +170,15 @@ class RangeRecorder(InFp32, Tracker):
             yield
         finally:
             self._thread.measuring = False
+
+
+def _has_values(weight: torch.Tensor) -> bool:
+    return weight.numel() > 0 and not weight.is_meta
+
+
+def _stored(weight: torch.Tensor) -> torch.Tensor:
+    """`functional_call` may have put a transform's tensor in the weight's place."""
+    return local(unwrapped(weight))
 
 
 class _Marginals:

@@ -13,7 +13,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from autoprec.profiling.agreement import FailedElsewhereError
+from autoprec.profiling.transforms import outside_transforms, untransformed
 from autoprec.runtime.models import Models
+from autoprec.runtime.tensors import is_transformed
 from autoprec.runtime.wrapper import Wrapper
 
 
@@ -37,6 +40,8 @@ class Tracker:
 
     def __init__(self) -> None:
         self.stack: list[Call] = []
+        # The last exception to leave a module, and the innermost module that it left.
+        self.raised: tuple[int, str] | None = None
 
     def entered(self, call: Call) -> None:
         """`call` is on top of the stack and about to run."""
@@ -77,18 +82,26 @@ class _Tracked(Wrapper):
         self.name, self.tracker, self.recompute = name, tracker, recompute
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self.name, self.module, args, kwargs)
+        call = Call(self.name, self.module, *untransformed((args, kwargs)))
         self.tracker.stack.append(call)
         try:
-            self.tracker.entered(call)
+            with outside_transforms():
+                self.tracker.entered(call)
             output = self._forward(args, kwargs)()
-            self.tracker.left(call, output)
+            with outside_transforms():
+                self.tracker.left(call, untransformed(output))
             return output
+        except FailedElsewhereError:
+            raise
+        except Exception as error:
+            if self.tracker.raised is None or self.tracker.raised[0] != id(error):
+                self.tracker.raised = id(error), self.name
+            raise
         finally:
             self.tracker.stack.pop()
 
     def _forward(self, args: Any, kwargs: Any) -> Callable[[], Any]:
-        if self.recompute and torch.is_grad_enabled():
+        if self.recompute and torch.is_grad_enabled() and not is_transformed():
             plain_args = [self._without_cache(value) for value in args]
             plain_kwargs = {key: self._without_cache(value) for key, value in kwargs.items()}
             if _is_stateless((*plain_args, *plain_kwargs.values())):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +16,31 @@ from autoprec.runtime.tensors import HALVES, cast
 aten = torch.ops.aten
 _LOOKUPS = {aten.embedding.default, aten.index_select.default, aten.index.Tensor}
 _PRODUCTS = {aten.mm.default, aten.addmm.default}
+# The operations in place whose operands must all have one dtype.
+_STRICT = ("index_", "_index_put", "masked_scatter", "scatter", "put_", "lerp_", "addmm_", "addmv_", "baddbmm_")
 # Elements of a weight that are upcast at once.
 _CHUNK = 2**22
+
+
+class _Thread(threading.local):
+    as_written = False
+
+
+_this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """Within an fp32 pass: operations keep the dtypes that their code asks for."""
+    before, _this_thread.as_written = _this_thread.as_written, True
+    try:
+        yield
+    finally:
+        _this_thread.as_written = before
+
+
+def runs_as_written() -> bool:
+    return _this_thread.as_written
 
 
 class InFp32(TorchDispatchMode):
@@ -44,12 +70,11 @@ def computes(func: Any) -> bool:
 
 
 def run_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not computes(func) or func.namespace == "bitsandbytes":
+    if not computes(func) or func.namespace == "bitsandbytes" or _this_thread.as_written:
         return func(*args, **kwargs)
     if func._schema.is_mutable:
-        # The destination keeps its dtype. Only an fp32 one needs its other operands to match.
-        if isinstance(args[0], torch.Tensor) and kwargs.get("out", args[0]) is args[0]:
-            args = cast(args, torch.float32) if args[0].dtype is torch.float32 else args
+        return func(*_like_destination(func, args, kwargs), **kwargs)
+    if func is aten._to_copy.default and _only_moves(args[0], kwargs):
         return func(*args, **kwargs)
     if kwargs.get("dtype") in HALVES:
         # Autograd insists that a 16-bit input gets a 16-bit gradient.
@@ -61,6 +86,24 @@ def run_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _PRODUCTS and args[-1].dtype in HALVES and args[-1].numel() > _CHUNK:
         return _chunked(func, args, kwargs)
     return func(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+
+
+def _like_destination(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments of an operation in place. Its destination keeps its dtype, which the sources must match."""
+    if not isinstance(args[0], torch.Tensor) or kwargs.get("out", args[0]) is not args[0]:
+        return args
+    if args[0].dtype is torch.float32:
+        return cast(args, torch.float32)
+    # Elementwise operations take any mix, and round only their result.
+    if args[0].dtype in HALVES and func.namespace == "aten" and func.overloadpacket.__name__.startswith(_STRICT):
+        return cast(args, args[0].dtype, only=[torch.float32])
+    return args
+
+
+def _only_moves(tensor: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """Offloading moves weights to their device and away again, and keeps the dtype that comes back."""
+    elsewhere = kwargs.get("device") not in (None, tensor.device)
+    return elsewhere and kwargs.get("dtype") in (None, tensor.dtype)
 
 
 def _chunked(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:

@@ -20,7 +20,7 @@ from autoprec.runtime.tensors import DTYPES, cast
 from autoprec.runtime.tf32 import without_tf32
 from autoprec.runtime.wrapper import Wrapper
 
-__all__ = ["Region", "RegionSpec", "RunPrecision", "autocast", "conditions", "install", "remove"]
+__all__ = ["Region", "RegionSpec", "RunPrecision", "autocast", "conditions", "idle", "install", "remove"]
 
 _REGION = "_autoprec_region"
 
@@ -112,6 +112,19 @@ def remove(model: nn.Module) -> None:
     for module in model.modules():
         casts.set_round_trips(module, skipped=False)
         _set(module, None, briefly=False)
+
+
+@contextlib.contextmanager
+def idle(model: nn.Module) -> Iterator[None]:
+    """The regions of `model` and its parts pass calls through."""
+    found = [(region, region.spec) for module in model.modules() if (region := vars(module).get(_REGION))]
+    for region, _ in found:
+        region.spec = None
+    try:
+        yield
+    finally:
+        for region, spec in found:
+            region.spec = spec
 
 
 def _set(module: nn.Module, spec: RegionSpec | None, briefly: bool) -> None:

@@ -31,7 +31,7 @@ class RunPrecision:
     fast: Policy
     # Whether the model returns fp32, as under accelerate.
     fp32_outputs: bool = False
-    # Quantized layers multiply their dequantized weights, so that a pass measures precision alone.
+    # Whether the pass only measures.
     measuring: bool = False
     # The format that the run asked for, where its plan has replaced that by `fast`.
     requested: Policy | None = None
@@ -134,7 +134,6 @@ class _Resolver:
             or policy is Policy.FP32
             # With a `compute_dtype` of fp32, what bitsandbytes does depends on whether a pass is being measured.
             or (kind == "4bit" and module.compute_dtype is not DTYPES[policy])
-            or (kind == "8bit" and self.precision.measuring)
             # bitsandbytes would round a trainable bias in place.
             or getattr(module.bias, "requires_grad", False)
         )

@@ -1,36 +1,88 @@
-"""The state that a forward pass changes, saved so that the pass can be undone or repeated."""
+"""The state that a forward pass changes, saved so that the pass can be undone or repeated.
+
+A measuring pass is watched, which undoes whatever it changes and shows what that is. A real pass runs unwatched,
+at full speed. Before it, only what watched passes have changed is saved, along with the small buffers.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import random
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from autoprec.runtime import generators
+from autoprec.runtime.attributes import Attributes, Slot, held_tensors
+from autoprec.runtime.patching import replaced
+from autoprec.runtime.writes import Writes, overwrite, storage_id
+
 Restore = Callable[[], None]
 
-# A larger buffer that is not saved with the model is a table or a mask, which no pass changes in place.
-_MAX_TRANSIENT = 4096
+# A buffer or tensor attribute with at most this many elements is saved whether or not it was seen to change.
+_SMALL = 4096
+# In bytes. A larger tensor outside all modules is the data set, a slice of which a pass has changed.
+_LARGEST_OUTSIDE = 2**26
+# A loss may make a new generator in each pass.
+_MOST_GENERATORS = 16
+_PARAMETERS = "_parameters"
+_WRAPPERS = ("torch.nn.parallel", "torch._dynamo")
+
+
+@dataclasses.dataclass
+class _Changing:
+    """What to save of one module."""
+
+    attributes: set[str] = dataclasses.field(default_factory=set)
+    # The tensors that passes write in place.
+    written: set[Slot] = dataclasses.field(default_factory=set)
+    # Whether a second call of the module may compute something else than the first.
+    has_memory: bool = False
 
 
 class Snapshots:
     def __init__(self, models: Iterable[nn.Module], extra: Callable[[], Restore] | None = None) -> None:
         """`extra` saves what a front end keeps, such as TRL's metrics."""
         self._extra = extra
+        self._changing: weakref.WeakKeyDictionary[nn.Module, _Changing] = weakref.WeakKeyDictionary()
+        self._outside: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._generators: dict[int, Any] = {}
+        self._may_draw_anywhere = False
+        # Whether a training pass has been watched.
+        self.has_seen_training = False
         self.watch(models)
 
     def watch(self, models: Iterable[nn.Module]) -> None:
-        models = list(models)
-        self._owners = [module for model in models for module in model.modules() if module._buffers]
-        devices = {weight.device for model in models for weight in model.parameters()}
+        """Take these as the models of the run. What has been seen to change is kept."""
+        self._modules = list(dict.fromkeys(module for model in models for module in model.modules()))
+        devices = {weight.device for module in self._modules for weight in module.parameters(recurse=False)}
         self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        # FSDP swaps its modules' parameters, and fills and frees their memory, in its own time.
+        self._sharded = any(hasattr(module, "set_requires_gradient_sync") for module in self._modules)
+        # Too large or too many to save without need. Their version counters show if one is written after all.
+        self._constants: list[tuple[nn.Module, Slot, torch.Tensor]] = []
+        for module in self._modules:
+            for slot, tensor in held_tensors({name: vars(module)[name] for name in self._names(module)}):
+                if slot[0] != _PARAMETERS:
+                    self._of(module).attributes.add(slot[0])
+                if not (_is_small(slot, tensor) or tensor.requires_grad or tensor.is_inference()):
+                    self._constants.append((module, slot, tensor))
+
+    def is_repeatable(self, block: nn.Module) -> bool:
+        """Whether a second call of `block` gives the same result, for all that watched passes have shown."""
+        known = (self._changing.get(module) for module in block.modules())
+        return not (self._may_draw_anywhere or any(one.has_memory for one in known if one))
 
     def randomness(self) -> Restore:
         python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         others = [(d, torch.get_device_module(d).get_rng_state(d)) for d in self._devices]
+        own = [(generator, generators.state_of(generator)) for generator in self._generators.values()]
 
         def restore() -> None:
             random.setstate(python)
@@ -38,25 +90,34 @@ class Snapshots:
             torch.set_rng_state(cpu)
             for device, state in others:
                 torch.get_device_module(device).set_rng_state(state, device)
+            for generator, state in own:
+                generators.set_state(generator, state)
 
         return restore
 
     def state(self) -> Restore:
-        """Buffers, and the front end's state."""
-        saved = [
-            (module, name, buffer, buffer.detach().clone() if _may_change(module, name, buffer) else None)
-            for module in self._owners
-            for name, buffer in module._buffers.items()
-            if buffer is not None
+        """What real passes are known to change in modules and other tensors, and the front end's state."""
+        saved = [(Attributes(module, one.attributes), one.written) for module, one in self._changing.items()]
+        copies = [
+            (tensor, tensor.detach().clone())
+            for attributes, written in saved
+            for slot, tensor in attributes.tensors
+            if (slot in written or _is_small(slot, tensor)) and storage_id(tensor) is not None
         ]
+        outside = [(storage, storage.clone()) for storage in self._outside]
+        constants, versions = self._constants, [tensor._version for _, _, tensor in self._constants]
         extra = self._extra() if self._extra else None
 
         def restore() -> None:
-            for module, name, buffer, values in saved:
-                module._buffers[name] = buffer
-                if values is not None and not buffer.is_inference():
-                    # Through `data`, as a graph that is still to run backward may have saved the buffer.
-                    buffer.data.copy_(values)
+            for attributes, _ in saved:
+                attributes.restore()
+            for tensor, values in copies:
+                overwrite(tensor, values)
+            for storage, values in outside:
+                storage.copy_(values)
+            for (module, slot, tensor), version in zip(constants, versions, strict=True):
+                if tensor._version != version:
+                    self._note_write(module, slot)
             if extra:
                 extra()
 
@@ -64,6 +125,7 @@ class Snapshots:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
+        """For a real pass, which nothing may watch."""
         randomness, state = self.randomness(), self.state()
         try:
             yield
@@ -71,9 +133,87 @@ class Snapshots:
             randomness()
             state()
 
+    @contextlib.contextmanager
+    def watched(self, run: Callable[[], Any], trains: bool) -> Iterator[None]:
+        """For a measuring pass of `run`: undo all that it changes, and save that before real passes from now on."""
+        before = {module: Attributes(module, self._names(module)) for module in self._modules}
+        self.has_seen_training |= trains
+        names, thread = {module: set(vars(module)) for module in before}, threading.get_ident()
 
-def _may_change(module: nn.Module, name: str, buffer: torch.Tensor) -> bool:
-    if name in module._non_persistent_buffers_set or buffer.dtype is torch.bool:
-        return buffer.numel() <= _MAX_TRANSIENT
-    # Large integer buffers are quantized weights.
-    return buffer.is_floating_point() or buffer.numel() <= _MAX_TRANSIENT
+        call = nn.Module._call_impl
+
+        def meet(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """Notices other modules, such as one of the loss. The state of DDP and torch.compile is their own."""
+            if called not in before and threading.get_ident() == thread:
+                for module in called.modules():
+                    if module not in before and not type(module).__module__.startswith(_WRAPPERS):
+                        before[module], names[module] = Attributes(module, self._names(module)), set(vars(module))
+            return call(called, *args, **kwargs)
+
+        found = [(one, generators.state_of(one)) for one in generators.reachable(run, self._modules)]
+        held = (storage_id(tensor) for attributes in before.values() for _, tensor in attributes.tensors)
+        writes = Writes(set(held) if self._sharded else None)
+        randomness, extra = self.randomness(), self._extra() if self._extra else None
+        try:
+            # A global hook would make torch.compile warn.
+            with replaced(nn.Module, "_call_impl", meet), writes:
+                yield
+        finally:
+            drawn = [pair for pair in found if generators.has_drawn(*pair)]
+            writes.undo()
+            for generator, state in drawn:
+                generators.set_state(generator, state)
+            randomness()
+            for module, attributes in before.items():
+                self._note_changes(attributes, attributes.restore(vars(module).keys() - names[module]))
+            self._note_writes(writes, before.values())
+            self._note_draws(writes, [generator for generator, _ in drawn])
+            if extra:
+                extra()
+
+    def _names(self, module: nn.Module) -> list[str]:
+        return [name for name in vars(module) if not (self._sharded and name == _PARAMETERS)]
+
+    def _of(self, module: nn.Module) -> _Changing:
+        return self._changing.setdefault(module, _Changing())
+
+    def _note_changes(self, attributes: Attributes, changed: set[str]) -> None:
+        module = attributes.module
+        # An offloaded module is given its weights anew for each call.
+        changed -= {name for (name, _), tensor in attributes.tensors if tensor.is_meta}
+        # A loss that calls `train()` does so in a replay too.
+        changed -= {"training"}
+        if changed:
+            self._of(module).attributes |= changed
+            counters = {name for name in changed if type(vars(module).get(name)) in (int, float)}
+            self._of(module).has_memory |= bool(counters or changed & {name for (name, _), _ in attributes.tensors})
+
+    def _note_writes(self, writes: Writes, modules: Iterable[Attributes]) -> None:
+        outside = dict(writes.written)
+        for attributes in modules if outside else ():
+            for slot, tensor in attributes.tensors:
+                if (storage := storage_id(tensor)) in writes.written:
+                    self._note_write(attributes.module, slot)
+                    outside.pop(storage, None)
+        storages = (tensor.untyped_storage() for tensor in outside.values())
+        self._outside.update(storage for storage in storages if storage.nbytes() <= _LARGEST_OUTSIDE)
+
+    def _note_write(self, module: nn.Module, slot: Slot) -> None:
+        changing = self._of(module)
+        changing.attributes.add(slot[0])
+        changing.written.add(slot)
+        # In training, batch norm updates its statistics and does not read them.
+        changing.has_memory |= not hasattr(module, "running_var")
+
+    def _note_draws(self, writes: Writes, found: list[Any]) -> None:
+        unseen = any(not isinstance(generator, torch.Generator) for generator in found)
+        self._may_draw_anywhere |= unseen or writes.drew_in_backward
+        for generator in (*(generator for generator, _ in writes.drawn_from.values()), *found):
+            self._generators.pop(generators.identity(generator), None)
+            self._generators[generators.identity(generator)] = generator
+        kept = _MOST_GENERATORS + len(writes.drawn_from) + len(found)
+        self._generators = dict(list(self._generators.items())[-kept:])
+
+
+def _is_small(slot: Slot, tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and slot[0] != _PARAMETERS and tensor.numel() <= _SMALL

@@ -345,6 +345,7 @@ class Session:
             self._check_over()
         self._step.begun = True
         self._verifier.before_forward(batch, key, loss)
+        self._tools.prober.watch_once(batch)
 
     def _check_over(self) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""

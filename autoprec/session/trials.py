@@ -199,9 +199,7 @@ class Trials:
                 usages.append((plan.policies, trial.usage))
                 error = trial.error
             except torch.OutOfMemoryError:
-                # Such a plan could not train either. Other ranks, though, would be left waiting.
-                if self._prober.ranks.size > 1:
-                    raise
+                # Such a plan could not train either.
                 error = math.inf
             count(error)
             return error

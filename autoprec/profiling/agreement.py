@@ -1,0 +1,88 @@
+"""Making a measuring pass fail on every rank or on none."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autoprec.errors import AutoPrecError
+from autoprec.runtime.fp32 import is_sharded
+from autoprec.runtime.ranks import Ranks
+
+# How allocations fail outside the GPU's caching allocator.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+# The other operators of torch.distributed wait, or concern only two ranks.
+_COLLECTIVES = ("reduce", "gather", "scatter", "broadcast", "alltoall", "all_to_all", "barrier")
+
+
+class FailedElsewhereError(RuntimeError):
+    """Takes a healthy rank out of a pass."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+
+
+@contextlib.contextmanager
+def failing_together(ranks: Ranks) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all, with the same message.
+
+    The block may have collectives of its own: FSDP's, or those of a loss that gathers. A rank that has failed
+    would never come to them. So before each one, and at the end, the ranks ask whether any has failed.
+    """
+    if ranks.size == 1:
+        yield
+        return
+    roll, own = _RollCall(ranks), None
+    try:
+        with roll:
+            yield
+    except Exception as error:
+        own = None if roll.has_failed else error
+        # These frames hold the pass's tensors, and the roll call may need a little memory.
+        traceback.clear_frames(error.__traceback__)
+    if not roll.has_failed and not roll.call(failed=own is not None):
+        return
+    told = None if own is None else (is_out_of_memory(own), type(own).__name__, str(own))
+    # More memory would not cure another error, so that one goes first.
+    chosen = min((one for one in ranks.gather(told) if one is not None), key=lambda one: one[0])
+    if own is not None and told == chosen:
+        raise own
+    raise _rebuilt(*chosen) from own
+
+
+def _rebuilt(out_of_memory: bool, name: str, message: str) -> Exception:
+    if out_of_memory:
+        return torch.OutOfMemoryError(message)
+    kind = AutoPrecError if name == AutoPrecError.__name__ else getattr(builtins, name, RuntimeError)
+    return RuntimeError(message) if issubclass(kind, UnicodeError) else kind(message)
+
+
+class _RollCall(TorchDispatchMode):
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.has_failed = False
+        self._flag = torch.zeros(1, device=ranks.device)
+
+    def call(self, failed: bool) -> bool:
+        """Whether any rank has failed. After that, no rank calls again."""
+        dist.all_reduce(self._flag.fill_(failed))
+        self.has_failed = bool(self._flag.tolist()[0])
+        return self.has_failed
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_sharded(types):
+            return NotImplemented
+        collective = "c10d" in func.namespace and any(word in func.overloadpacket.__name__ for word in _COLLECTIVES)
+        if collective and (self.has_failed or self.call(failed=False)):
+            raise FailedElsewhereError("this pass has failed on another rank.")
+        return func(*args, **(kwargs or {}))

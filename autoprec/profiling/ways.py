@@ -1,0 +1,103 @@
+"""Finding a way in which an fp32 pass can run: within memory, and past kernels that have no fp32 form."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from autoprec.profiling.agreement import is_out_of_memory
+from autoprec.profiling.narrow import NarrowModules
+from autoprec.profiling.tracker import Tracker, repeated_blocks
+from autoprec.runtime.models import Models
+from autoprec.runtime.ranks import Ranks
+from autoprec.runtime.snapshot import Snapshots
+from autoprec.runtime.tensors import HALVES
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Way:
+    """How one attempt at a pass saves memory."""
+
+    # These blocks keep no activations, and run again in the backward pass.
+    recomputed: set[nn.Module]
+    # Whether the other activations wait on the host.
+    offload: bool
+    # The module in which the attempt raised.
+    raised_in: str | None = None
+
+    @contextlib.contextmanager
+    def running(self, models: Models, tracker: Tracker) -> Iterator[None]:
+        """Surrounds the forward and the backward pass."""
+        saving = torch.autograd.graph.save_on_cpu() if self.offload else contextlib.nullcontext()
+        try:
+            with tracker.tracking(models, self.recomputed), saving:
+                yield
+        except Exception as error:
+            self.raised_in = tracker.raised[1] if tracker.raised and tracker.raised[0] == id(error) else None
+            raise
+
+
+@dataclasses.dataclass(frozen=True)
+class Ways:
+    models: Models
+    snapshots: Snapshots
+    ranks: Ranks
+    narrow: NarrowModules
+
+    def run(self, attempt: Callable[[Way], T]) -> T:
+        """The result of the first `attempt` that works. One that fails must fail on every rank."""
+        known = dict(self.narrow.classes)
+        try:
+            return self._run(attempt)
+        except BaseException:
+            # So those modules failed for another reason than their dtype.
+            self.narrow.classes = known
+            raise
+
+    def _run(self, attempt: Callable[[Way], T]) -> T:
+        # fp32 activations are twice the run's own. Over a frozen base they would set the run's peak.
+        lean = any(w.dtype in HALVES or not w.is_floating_point() for w in self.models.named_parameters().values())
+        offload, may_recompute, errors = False, True, []
+        while True:
+            recompute = may_recompute and (lean or offload)
+            blocks = repeated_blocks(self.models) if recompute else set()
+            way = Way(set(filter(self.snapshots.is_repeatable, blocks)), offload)
+            try:
+                result = attempt(way)
+            except Exception as error:
+                if not self._can_try_again() or (offload and is_out_of_memory(error)):
+                    raise
+                if is_out_of_memory(error):
+                    offload = True
+                elif recompute:
+                    # Not all code can run under a checkpoint. That is ruled out before a module is blamed.
+                    may_recompute = False
+                else:
+                    errors.append(error)
+                    may_recompute = True
+                    if not self._admit_narrow(way):
+                        break
+                # These frames hold the failed pass's tensors.
+                traceback.clear_frames(error.__traceback__)
+            else:
+                # This pass may have been the first to show that a block does not give the same result twice.
+                faithful = all(map(self.snapshots.is_repeatable, way.recomputed))
+                if not recompute or all(self.ranks.gather(faithful)):
+                    return result
+        raise errors[0]
+
+    def _admit_narrow(self, way: Way) -> bool:
+        names = [name for name in self.ranks.gather(way.raised_in) if name is not None]
+        return self.narrow.admit(self.models.modules[name] for name in names)
+
+    def _can_try_again(self) -> bool:
+        """Older versions of FSDP cannot be taken out of a pass that was cut short."""
+        return not self.models.sharded or any(hasattr(root, "reset_iter_state") for root in self.models.roots)
