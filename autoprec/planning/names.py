@@ -23,6 +23,7 @@ def bare(name: str) -> str:
 
 
 def is_adapter(name: str) -> bool:
+    """Whether the module is one that PEFT has added, such as a LoRA matrix."""
     return _ADAPTER.search(name) is not None
 
 

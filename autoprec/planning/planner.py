@@ -111,6 +111,7 @@ class Planner:
         return module.peaks.get(site, 0.0) > FP16_MAX / self.headroom
 
     def _overflows(self, profile: Profile, sites: Iterable[Site]) -> list[Entry]:
+        """An entry for each module in `sites`, with its largest value as the reason."""
         worst: dict[str, str] = {}
         for name, site in sites:
             if name not in worst or profile[name].peaks[site] > profile[name].peaks[worst[name]]:

@@ -145,6 +145,7 @@ class Search:
         return moves, error
 
     def _ranked_moves(self) -> list[_Move]:
+        """Every possible move, the best gain for its cost first."""
         profile = self._profile
         inside: dict[str | None, float] = defaultdict(float)
         for module in profile.values():
@@ -172,6 +173,7 @@ class Search:
                 spent, old = cost, new
 
     def _try(self, moves: Sequence[_Move]) -> float:
+        """The error after `moves`. Only the first time uses up a trial."""
         if tuple(moves) not in self._known:
             self._budget -= 1
             self._known[tuple(moves)] = self._measure(self._with(moves))

@@ -77,6 +77,7 @@ class Trace(TorchDispatchMode, Tracker):
             self.in_fp16[call.name, OUTPUT] = None
 
     def faults(self) -> list[Site]:
+        """The sites whose results left their dtype's range, in the order in which they ran."""
         self._ledger.settle()
         faults = list(self.refused)
         for site, ticket, limit, may_mask in self._checks:

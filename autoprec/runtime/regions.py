@@ -1,4 +1,8 @@
-"""Regions: the wrappers that make the modules of a plan run in their policy."""
+"""Regions: the wrappers that make the modules of a plan run in their policy.
+
+A region is wide if its module gets its inputs and weights in fp32, as under the policies fp32 and, in an fp16
+run, bf16. `resolver` decides which modules need a region, and this file runs them.
+"""
 
 from __future__ import annotations
 

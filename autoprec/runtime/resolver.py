@@ -122,6 +122,7 @@ class _Resolver:
         return dataclasses.replace(plain, rewrites=rewrites, centres_keys=centres_keys)
 
     def _needs_own_product(self, module: Any, kind: str | None, policy: Policy) -> bool:
+        """Whether autoprec's product has to replace the layer's own forward."""
         if kind is None or policy in PRODUCTS:
             return kind is not None
         if not is_quantized(module):
@@ -139,6 +140,7 @@ class _Resolver:
         )
 
     def _policy(self, module: nn.Module, kind: str | None, outer: Policy) -> Policy:
+        """The module's entry if it can follow it, or else the format that it takes from its place in the model."""
         fast = self.precision.fast
         policy = self.policies.get(module)
         if policy is not None and policy is not Policy.CENTRED:

@@ -21,6 +21,7 @@ _SOURCE = "_autoprec_source"
 
 
 def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
+    """Put an fp32 copy in the place of each 16-bit weight. Gradients still reach the weight itself."""
     swapped = []
     for module, name in slots:
         weight = module._parameters.get(name)
@@ -35,7 +36,10 @@ def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
 
 
 def show_originals(slots: Sequence[Slot]) -> Swapped:
-    """For a fast module whose wide caller has put copies in. A compiler drops the round trip by itself."""
+    """Give a 16-bit module its own weights back, where its fp32 caller has put copies in their place.
+
+    A compiler drops the round trip by itself.
+    """
     swapped = []
     for module, name in () if torch.compiler.is_compiling() else slots:
         copy = module._parameters.get(name)
@@ -46,6 +50,7 @@ def show_originals(slots: Sequence[Slot]) -> Swapped:
 
 
 def swap_back(swapped: Swapped) -> None:
+    """Undo `show_in_fp32` or `show_originals`."""
     for module, name, weight in swapped:
         module._parameters[name] = weight
 

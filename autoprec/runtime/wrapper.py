@@ -37,6 +37,7 @@ class Wrapper:
         return self.call_inner(*args, **kwargs)
 
     def call_inner(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call what the method was before this wrapper."""
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
