@@ -14,7 +14,7 @@ from autoprec.hardware import Hardware
 from autoprec.planning.names import OTHER_MODEL, match_overrides
 from autoprec.planning.plan import ModelId, Plan
 from autoprec.planning.planner import with_overrides
-from autoprec.planning.policy import Policy
+from autoprec.planning.policy import EVERYWHERE, Policy
 from autoprec.runtime.models import Models
 from autoprec.session.journal import Journal
 
@@ -89,5 +89,7 @@ class Placement:
 
 
 def _moved(name: str, moves: Mapping[str, str]) -> str:
+    if name == EVERYWHERE:
+        return name
     prefix, _, rest = name.partition(".") if name.startswith(OTHER_MODEL) else ("", "", name)
     return ".".join(filter(None, (moves.get(prefix, prefix), rest)))
