@@ -49,5 +49,12 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Start with: autoprec train quickstart\nFor a command's options: autoprec COMMAND --help",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"autoprec {metadata.version('autoprec')}")
+    parser.add_argument("--version", action="version", version=f"autoprec {_version()}")
     return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("autoprec")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

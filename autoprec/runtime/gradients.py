@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import local
@@ -17,6 +17,8 @@ Taken = list[tuple[torch.Tensor, torch.Tensor]]
 
 # `size` reads this many gradients, and this many values of each.
 _SAMPLED, _SAMPLE_LENGTH = 8, 2**20
+# A graph of this many nodes is walked in half a millisecond.
+_SMALL_GRAPH = 512
 
 
 class Gradients:
@@ -34,6 +36,7 @@ class Gradients:
         self._group_sizes: list[int] = []
         # Other leaves of the loss, such as an input, while their gradients carry the factor too.
         self._guests: list[torch.Tensor] = []
+        self._has_had_guests, self._plain_graphs = False, set[int]()
         # What the innermost `set_aside` will put back.
         self._saved: Taken = []
         # The factor that the gradients carry now, and the one that the last backward pass gave them.
@@ -122,10 +125,18 @@ class Gradients:
             gradient = gradient.clone() if copy else gradient
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
 
-    def admit_guests(self, loss: torch.Tensor) -> Taken:
-        """Treat the other leaves of `loss` as weights until `dismiss_guests`, and take their earlier gradients."""
+    def admit_guests(self, loss: torch.Tensor, nodes: int = 0) -> Taken:
+        """Treat the other leaves of `loss` as weights until `dismiss_guests`, and take their earlier gradients.
+
+        Walking a large graph takes a twentieth of a step's host time. So it is spared for a graph of as many
+        `nodes` as one that had no such leaf, for as long as the run has never met one.
+        """
+        if nodes > _SMALL_GRAPH and nodes in self._plain_graphs and not self._has_had_guests:
+            return []
         known = set(map(id, self._guests))
         guests = [leaf for leaf in self._other_leaves(loss) if id(leaf) not in known]
+        self._plain_graphs.add(nodes)
+        self._has_had_guests |= bool(guests)
         self._guests += guests
         return _take(guests)
 
@@ -203,11 +214,9 @@ def _stored(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def _unscale(gradients: Sequence[torch.Tensor], factor: float) -> list[torch.Tensor]:
-    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
-    for gradient in gradients:
-        groups[gradient.device, gradient.dtype].append(gradient)
+    groups: Any = _group_tensors_by_device_and_dtype([list(gradients)]) if gradients else {}
     flags = []
-    for (device, dtype), group in groups.items():
+    for (device, dtype), ((group,), _) in groups.items():
         # CUDA's fused check has no kernel for bf16.
         if factor != 1 and dtype is not torch.bfloat16:
             flags.append(torch.zeros((), dtype=torch.float32, device=device))

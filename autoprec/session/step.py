@@ -120,8 +120,10 @@ class Step:
         Returns the loss of the recorded passes, if there are any. It costs nothing if the gradients are as the
         last check left them.
         """
+        if self.is_checked and self._tape is None and self._versions == self._tools.gradients.versions():
+            return None
         loss = self._check_recorded(self._tape) if self._tape else None
-        if self._unread or (loss is None and not (self.is_checked and self._is_unchanged())):
+        if self._unread or loss is None:
             self._check_open()
         if self.is_checked:
             self._versions = self._tools.gradients.versions()
@@ -262,6 +264,3 @@ class Step:
                 f"the loss of step {self._tools.journal.step} depended on no parameter that an optimizer holds."
             )
         return exist and not (self._account.dropped and not self._account.kept)
-
-    def _is_unchanged(self) -> bool:
-        return self._versions == self._tools.gradients.versions()

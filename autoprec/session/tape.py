@@ -132,6 +132,7 @@ class Tape:
         self.close()
 
     def _run(self, batch: Batch) -> torch.Tensor:
+        first_node = torch.autograd._get_sequence_nr()
         loss = batch.run()
         if not isinstance(loss, torch.Tensor) or not loss.is_floating_point():
             raise AutoPrecError(
@@ -139,5 +140,5 @@ class Tape:
                 "A transformers model gives one as `.loss` when its batch has labels."
             )
         if self._every_leaf:
-            self._earlier += self.tools.gradients.admit_guests(loss)
+            self._earlier += self.tools.gradients.admit_guests(loss, torch.autograd._get_sequence_nr() - first_node)
         return loss.float()

@@ -96,6 +96,22 @@ def test_a_modules_call_goes_through_call_impl_and_its_weights_through_parameter
     assert "_orig_mod" in torch.compile(nn.Linear(2, 2), backend="eager")._modules
 
 
+def test_autograd_numbers_its_nodes_and_names_the_one_that_runs():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    square = weight * weight
+    assert square.grad_fn._sequence_nr() == torch.autograd._get_sequence_nr() - 1
+    square.grad_fn.register_prehook(lambda gradients: seen.append(torch._C._current_autograd_node().name()))
+    square.sum().backward()
+    assert (seen, torch._C._are_functorch_transforms_active()) == (["MulBackward0"], False)
+    groups = torch.utils._foreach_utils._group_tensors_by_device_and_dtype([[weight]])
+    assert groups[weight.device, weight.dtype][0][0][0] is weight
+
+
+def test_ddp_shows_no_sync_and_join():
+    source = inspect.getsource(nn.parallel.DistributedDataParallel)
+    assert all(name in source for name in ("require_backward_grad_sync", "require_forward_param_sync", "_join_config"))
+
+
 def test_autograd_internals():
     def hooks():
         return torch._C._autograd._top_saved_tensors_default_hooks(False)
