@@ -17,3 +17,8 @@ def test_a_model_pickled_by_the_first_release_runs_under_its_plan():
     with rehearsal("cpu", torch.float16), torch.autocast("cpu", torch.float16):
         assert not plain(inputs).isfinite().all()
     assert 0 < (model(inputs) - exact).norm() / exact.norm() < 0.01
+
+
+def test_a_model_pickled_after_the_first_release_repaired_its_checkpointing_keeps_the_repair():
+    model = torch.load(SAMPLES / "v1" / "repaired_model.pt", weights_only=False)
+    assert model(torch.ones(2)).requires_grad

@@ -1,8 +1,10 @@
 """Each step is applied with true gradients or not at all, and a run leaves nothing behind."""
 
+import json
 import logging
 import math
 import threading
+from pathlib import Path
 
 import cases
 import pytest
@@ -177,3 +179,12 @@ def test_a_state_loads_with_fields_of_progress_missing_or_added():
     assert (other.plan, other.state_dict()["progress"]["warmup_left"]) == (engine.plan, 2)
     with pytest.raises(AutoPrecError, match="`progress` is damaged"):
         other.load_state_dict({**state, "progress": {"steps": "one"}})
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_state_of_each_version_loads_whole(version):
+    saved = json.loads((Path(__file__).parents[1] / "samples" / version / "autoprec_state.json").read_text())
+    engine = engine_for(Regression())
+    engine.load_state_dict({**saved, "plan": engine.plan.to_dict()})
+    for part in ("scaler", "progress"):
+        assert saved[part].items() <= engine.state_dict()[part].items()
