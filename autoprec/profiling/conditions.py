@@ -41,6 +41,8 @@ def alike_in_any_dtype() -> Iterator[None]:
         for owner, names in ((torch.Tensor, ("uniform_", "normal_")), (torch, ("rand_like", "randn_like"))):
             for name in names:
                 stack.enter_context(replaced(owner, name, _drawing_in_fp32(getattr(owner, name), name.endswith("_"))))
+        for name in ("rand", "randn"):
+            stack.enter_context(replaced(torch, name, _making_in_fp32(getattr(torch, name))))
         yield
 
 
@@ -49,6 +51,15 @@ def true_fp32(device_type: str) -> Iterator[None]:
     """Every module runs, and every product has fp32's whole mantissa."""
     with without_fused_encoders(), without_tf32(device_type):
         yield
+
+
+def _making_in_fp32(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def made(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("dtype") not in HALVES or "out" in kwargs:
+            return make(*args, **kwargs)
+        return make(*args, **{**kwargs, "dtype": torch.float32}).to(kwargs["dtype"])
+
+    return made
 
 
 def _drawing_in_fp32(draw: Callable[..., torch.Tensor], in_place: bool) -> Callable[..., torch.Tensor]:

@@ -88,8 +88,9 @@ class _Tracked(Wrapper):
             with outside_transforms():
                 self.tracker.entered(call)
             output = self._forward(args, kwargs)()
+            seen = untransformed(output)
             with outside_transforms():
-                self.tracker.left(call, untransformed(output))
+                self.tracker.left(call, seen)
             return output
         except FailedElsewhereError:
             raise

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
-# The search follows this many references in a row, looks at this many objects, and takes longer lists for data.
-_DEPTH, _OBJECTS, _LONGEST = 6, 20_000, 256
+# The search follows this many references in a row, this many at each remove, and takes longer lists for data.
+_DEPTH, _OBJECTS, _LONGEST = 7, 20_000, 256
 # These draw from the global generators, or from one that they are given. Their code is not searched.
 _LIBRARIES = {"torch", "numpy", "transformers", "accelerate", "peft", "trl", "autoprec", *sys.stdlib_module_names}
 _OPAQUE = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, types.ModuleType, torch.optim.Optimizer)
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def identity(generator: Any) -> int:
@@ -47,30 +48,24 @@ def has_drawn(generator: Any, state: Any) -> bool:
     return _plain(state_of(generator)) != _plain(state)
 
 
-def can_rewind(value: Any) -> bool:
-    return isinstance(value, KINDS) and not isinstance(value, random.SystemRandom)
-
-
-def reachable(function: Callable[[], Any], modules: Iterable[torch.nn.Module]) -> list[Any]:
+def reachable(function: Callable[[], Any], modules: Collection[torch.nn.Module]) -> list[Any]:
     """The generators that `function` or `modules` can get at through closures, global names and attributes.
 
     torch's generators also show when they are used. Those of numpy and Python can only be found this way.
     """
-    pending: deque[tuple[Any, int]] = deque([(function, 0)])
-    # A model's own code and attributes are searched wherever in it they lie, though less deeply.
-    for module in modules:
-        own = (value for name, value in vars(module).items() if name not in _MODULE_FIELDS)
-        pending.extend((value, _DEPTH - 2) for value in (type(module), *own) if not isinstance(value, _OPAQUE))
+    # A model's own code and attributes are searched wherever in it they lie.
+    own = (value for module in modules for name, value in vars(module).items() if name not in _MODULE_FIELDS)
+    nearest = [function, *{type(module) for module in modules}, *own]
     seen: dict[int, Any] = {}
-    while pending and len(seen) < _OBJECTS:
-        value, depth = pending.popleft()
-        if id(value) not in seen and not issubclass(type(value), _OPAQUE):
-            seen[id(value)] = value
-            pending.extend((found, depth + 1) for found in (_references(value) if depth < _DEPTH else ()))
-    return [value for value in seen.values() if issubclass(type(value), KINDS) and can_rewind(value)]
+    for _ in range(_DEPTH):
+        new = {id(value): value for value in nearest if id(value) not in seen and not issubclass(type(value), _OPAQUE)}
+        seen |= new
+        nearest = list(itertools.islice(itertools.chain.from_iterable(map(_references, new.values())), _OBJECTS))
+    return [value for value in seen.values() if _can_rewind(type(value))]
 
 
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+def _can_rewind(kind: type) -> bool:
+    return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
 def _references(value: Any) -> Iterator[Any]:

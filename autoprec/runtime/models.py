@@ -17,7 +17,7 @@ from autoprec.planning.names import OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
 from autoprec.planning.policy import EVERYWHERE, PRODUCTS, Policy, fast_format
 from autoprec.runtime import regions
-from autoprec.runtime.attention import AttentionSwap
+from autoprec.runtime.attention import set_stand_ins
 from autoprec.runtime.linear import linear_kind
 from autoprec.runtime.resolver import is_collection
 
@@ -80,7 +80,6 @@ class Models:
         self.modules: dict[str, nn.Module] = {}
         self.names: dict[nn.Module, str] = {}
         self.policies: Mapping[str, Policy] = {}
-        self._attention = AttentionSwap()
         # The open blocks of `rehearsal`, outermost first.
         self._blocks: list[contextlib.ExitStack] = []
         if model is not None:
@@ -166,10 +165,8 @@ class Models:
         by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
         for model in self.all:
             regions.install(model, by_module, self.precision, briefly)
-        on_sdpa = (Policy.FP32, Policy.CENTRED)
-        wide_attention = any(p in on_sdpa and hasattr(module, "is_causal") for module, p in by_module.items())
-        swap = wide_attention or self.precision.measuring or self.precision.fast is Policy.FP32
-        self._attention.put_on(self.names if swap else ())
+        everywhere = self.precision.measuring or self.precision.fast is Policy.FP32
+        set_stand_ins(self.names, lambda module: everywhere or by_module.get(module) in (Policy.FP32, Policy.CENTRED))
 
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
@@ -187,7 +184,7 @@ class Models:
     def remove(self) -> None:
         for model in self.all:
             regions.remove(model)
-        self._attention.put_on(())
+        set_stand_ins(self.names, lambda module: False)
 
     def autocast(self) -> torch.autocast:
         return regions.autocast(self.precision, self.precision.fast)

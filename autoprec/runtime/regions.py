@@ -59,7 +59,9 @@ class Region(Wrapper):
         slots = () if self.module.training and _checkpoints_itself(self.module) else spec.weights
         swapped = upcast.show_in_fp32(slots) if spec.wide else upcast.show_originals(slots)
         try:
-            with upcast.saving_originals() if spec.wide and swapped else contextlib.nullcontext():
+            # The reference shows only biases, whose copies are small.
+            lean = spec.wide and swapped and not (spec.precision.measuring and spec.precision.fast is Policy.FP32)
+            with upcast.saving_originals() if lean else contextlib.nullcontext():
                 output = self._compute(spec, args, kwargs)
         finally:
             upcast.swap_back(swapped)

@@ -55,12 +55,12 @@ def cast(value: Any, dtype: torch.dtype, only: Sequence[torch.dtype] = HALVES) -
 
 
 def floats(value: Any) -> Iterator[torch.Tensor]:
-    """The dense, non-empty floating-point tensors in `value`."""
+    """The dense, floating-point tensors in `value` that hold any values."""
     if isinstance(value, torch.Tensor):
         if (
             value.dtype in (torch.float32, *HALVES)
             and value.layout is torch.strided
-            and not value.is_nested
+            and not (value.is_nested or value.is_meta)
             and value.numel()
         ):
             yield value

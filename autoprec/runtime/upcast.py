@@ -60,6 +60,9 @@ def saving_originals() -> Any:
     # Only the innermost hooks run, and those of checkpointing or offloading already free the copy.
     if torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False):
         return contextlib.nullcontext()
+    # `grad` and `jacrev` forbid such hooks.
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 

@@ -13,10 +13,15 @@ from torch.utils.hooks import RemovableHandle
 
 from autoprec.errors import name_some
 from autoprec.planning.names import fold, is_adapter
-from autoprec.profiling.probe import Batch, Prober
+from autoprec.planning.plan import percent
+from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.profiling.rounded import Rounded, rounded_buffers
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.tensors import floats
 from autoprec.session.journal import Journal
+
+# A rounded buffer that moves the gradients by less is not worth a warning.
+_NOTABLE_ERROR = 0.01
 
 
 class Audit:
@@ -25,6 +30,7 @@ class Audit:
     def __init__(self, prober: Prober, journal: Journal) -> None:
         self._prober, self._journal = prober, journal
         self._reach_is_known = False
+        self._told_of_rounding = False
         self._repairs: list[RemovableHandle] = []
 
     def check_weights(self) -> None:
@@ -70,6 +76,24 @@ class Audit:
             self._reach_is_known = True
         return still_missing is not missing
 
+    def check_reference(self, batch: Batch, reference: Reference, in_warm_up: bool) -> None:
+        """Say what a comparison with `reference` cannot see."""
+        if reference.unverified:
+            self._journal.once(
+                "unverified",
+                f"{name_some(fold(reference.unverified))} cannot run in fp32, as "
+                "with a kernel that takes only 16-bit inputs. Such modules run in 16 bits in the reference too, so "
+                "they are not verified and cannot be widened. The rest of the model is verified.",
+                logging.WARNING,
+                key="narrow",
+            )
+        # The error grows with the rows' length, so each batch of warm-up gets its chance to show it.
+        if in_warm_up and not self._told_of_rounding:
+            with contextlib.suppress(Exception):
+                for rounded in rounded_buffers(self._prober, batch, reference, _NOTABLE_ERROR):
+                    self._told_of_rounding = True
+                    self._journal.warn("audit", _rounding_message(rounded))
+
     def remove_repairs(self) -> None:
         while self._repairs:
             self._repairs.pop().remove()
@@ -98,6 +122,15 @@ class Audit:
             f"frozen layers. Repaired: the output of {name_some(sources)} now requires a gradient.",
         )
         return still_missing
+
+
+def _rounding_message(rounded: Rounded) -> str:
+    return (
+        f"the buffer {name_some(fold(rounded.names))} has been rounded to 16 bits, as model.to({rounded.dtype}) does. "
+        f"That alone moves the gradients by an estimated {percent(rounded.error)}, which the plan's gradient error "
+        "leaves out and no plan can undo. Load the model again, with "
+        f"from_pretrained(..., dtype={rounded.dtype}) and no cast afterwards, or cast only its parameters."
+    )
 
 
 def _check_frozen(model: nn.Module, others_train: bool, journal: Journal) -> None:

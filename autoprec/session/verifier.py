@@ -112,6 +112,8 @@ class Verifier:
         telling = reference.finite and len(prober.models.having(Role.TRAINED)) == 1
         if telling and self._audit.check_reach(batch, reference.without_gradient, loss() is not LossKind.STAND_IN):
             reference = prober.reference(batch)
+        if reference.finite:
+            self._audit.check_reference(batch, reference, in_warm_up=bool(tuner.progress.warmup_left))
         return tuner.verify(prober, batch, reference, loss()) if reference.finite else None
 
     def _fit_forward(self, batch: Batch) -> None:

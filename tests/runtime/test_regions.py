@@ -3,7 +3,6 @@
 import cases
 import pytest
 import torch
-import transformers as tf
 from accelerate import dispatch_model
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from loops import errors, exact_steps, loop
@@ -18,7 +17,6 @@ from support import (
     trained,
 )
 from torch._dynamo.utils import counters
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecError
 from benchmarks.instruments import PeakBytes, gradient_error, gradients
@@ -102,23 +100,6 @@ def test_a_model_split_over_two_gpus():
 def test_data_parallel_is_refused():
     with pytest.raises(AutoPrecError, match="torchrun"):
         AutoPrec(torch.nn.DataParallel(cases.causal()))
-
-
-@pytest.mark.parametrize("overrides", [{}, {"*.self_attn": "fp32"}])
-def test_fp32_avoids_an_attention_kernel_without_it(overrides, monkeypatch):
-    def flash(module, query, *args, **kwargs):
-        assert torch.is_autocast_enabled("cpu"), "this kernel has no fp32 form"
-        return sdpa_attention_forward(module, query, *args, **kwargs)
-
-    monkeypatch.setitem(tf.AttentionInterface._global_mapping, "like_flash", flash)
-    model = cases.causal()
-    exact = [fp32_gradients(model, BATCHES[:1])]
-    model.config._attn_implementation_internal = "like_flash"
-    found, engine = autoprec_errors(model, BATCHES[:1], exact, overrides=overrides)
-    assert_like_fp32(found)
-    assert model.config._attn_implementation == ("sdpa" if overrides else "like_flash")
-    engine.remove()
-    assert model.config._attn_implementation == "like_flash"
 
 
 def test_a_reference_that_runs_out_of_memory_is_tried_again_leaner(device):
