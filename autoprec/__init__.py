@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from autoprec.engine import AutoPrec
     from autoprec.errors import AutoPrecError
     from autoprec.integrations.accelerate import AutoPrecAccelerator, AutoPrecPlugin
+    from autoprec.integrations.protection import protect
     from autoprec.integrations.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
     from autoprec.planning.plan import Plan
     from autoprec.planning.policy import Policy
@@ -24,6 +25,7 @@ __all__ = [
     "AutoPrecTrainer",
     "Plan",
     "Policy",
+    "protect",
     "with_autoprec",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "AutoPrecTrainer": "integrations.trainer",
     "Plan": "planning.plan",
     "Policy": "planning.policy",
+    "protect": "integrations.protection",
     "with_autoprec": "integrations.trainer",
 }
 

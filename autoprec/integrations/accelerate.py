@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from autoprec.errors import AutoPrecError
 from autoprec.integrations.accelerate_checkpoints import SavedStates
 from autoprec.integrations.calls import guard_calls
 from autoprec.integrations.managed import ManagedAccelerator, is_set, refuse, shard_on_cpu
+from autoprec.runtime.models import unwrap
 
 
 class AutoPrecPlugin:
@@ -66,6 +68,18 @@ class AutoPrecAccelerator(ManagedAccelerator):
         # FSDP would keep a trial's gradients where they cannot be discarded.
         with contextlib.nullcontext() if self.is_fsdp2 else super().no_sync(model):
             yield
+
+    def save_model(self, model: nn.Module, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        super().save_model(model, save_directory, *args, **kwargs)
+        self._session.save_plan_of(model, save_directory)
+
+    def save(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        """If `obj` is a model's state dict, the plan goes in the same folder."""
+        super().save(obj, f, *args, **kwargs)
+        for model in self._guarded if isinstance(obj, Mapping) and isinstance(f, str | os.PathLike) else ():
+            if any(obj.keys() == one.state_dict().keys() for one in (model, unwrap(model))):
+                self._session.save_plan_of(model, Path(f).parent)
+                return
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         session = self._session

@@ -68,13 +68,11 @@ class CallGuard(_Guard):
         entered = self._enter(args, kwargs)
         if entered is None:
             return self.call_inner(*args, **kwargs)
-        call, inputs, rehearsal = entered
-        with rehearsal:
-            try:
-                outputs = self.call_inner(*args, **kwargs)
-            except Exception as error:
-                outputs = error
-            return self._leave(call, outputs, inputs)
+        try:
+            outputs = self.call_inner(*args, **kwargs)
+        except BaseException as error:
+            outputs = error
+        return self._leave(outputs, *entered)
 
     @torch.compiler.disable
     def _enter(self, args: Any, kwargs: Any) -> tuple[Call, Any, Any] | None:
@@ -88,11 +86,17 @@ class CallGuard(_Guard):
             return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
 
         call = self.session.begin_call(Batch(repeat, inputs=inputs[1]), self.module)
-        return call, inputs, self.session.models.rehearsal()
+        # Entered here, since with `fullgraph` the compiler refuses any generator that it comes upon.
+        rehearsal = contextlib.ExitStack()
+        rehearsal.enter_context(self.session.models.rehearsal())
+        return call, inputs, rehearsal
 
     @torch.compiler.disable
-    def _leave(self, call: Call, outputs: Any, inputs: Any) -> Any:
-        return self.session.end_call(call, outputs, lambda: self._unguarded(*copied(inputs)))
+    def _leave(self, outputs: Any, call: Call, inputs: Any, rehearsal: contextlib.ExitStack) -> Any:
+        with rehearsal:
+            if isinstance(outputs, BaseException) and not isinstance(outputs, Exception):
+                raise outputs
+            return self.session.end_call(call, outputs, lambda: self._unguarded(*copied(inputs)))
 
 
 class GenerateGuard(_Guard):
@@ -109,20 +113,22 @@ class GenerateGuard(_Guard):
 
         def generate() -> torch.Tensor:
             nonlocal result, needed
-            result, broken = self._generate(args, kwargs, math.inf)
+            result, broken, _ = self._generate(args, kwargs, math.inf)
             needed = broken.index(1) + 1 if any(broken) else needed
             return torch.tensor(math.nan if any(broken) else 0.0)
 
-        def probe() -> torch.Tensor:
+        def probe() -> Any:
             # Only as far as the first token that failed.
-            return torch.tensor(math.nan if any(self._generate(args, unstreamed, needed)[1]) else 0.0)
+            _, broken, logits = self._generate(args, unstreamed, needed)
+            return torch.tensor(math.nan if any(broken) else 0.0), logits
 
         self.session.infer(generate, Batch(probe), together=False)
         return result
 
-    def _generate(self, args: Any, kwargs: Any, limit: float) -> tuple[Any, list[float]]:
-        """The result, and for each prediction up to `limit` whether it was broken."""
+    def _generate(self, args: Any, kwargs: Any, limit: float) -> tuple[Any, list[float], list[torch.Tensor]]:
+        """The result, for each prediction up to `limit` whether it was broken, and the logits at the limit."""
         flags: list[torch.Tensor] = []
+        last: list[torch.Tensor] = []
         thread = threading.get_ident()
 
         def check(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -134,13 +140,14 @@ class GenerateGuard(_Guard):
                 # Sampling from a NaN would kill a CUDA process.
                 output["logits"] = logits.nan_to_num(0.0, 0.0, -math.inf)
             if len(flags) >= limit:
+                last.append(output["logits"])
                 raise _Enough
 
         result = None
         predictor = getattr(self.module, "get_base_model", lambda: self.module)()
         with predictor.register_forward_hook(check), contextlib.suppress(_Enough):
             result = self._unguarded(args, kwargs)
-        return result, to_host(flags)
+        return result, to_host(flags), last
 
 
 def guard_generation(model: nn.Module, session: Session) -> contextlib.AbstractContextManager[None]:

@@ -67,6 +67,12 @@ class CheckpointMixin(TrainerPart):
                 self._bound_session().save(folder)
             super()._save_checkpoint(model, trial)
 
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        # Of a model without `save_pretrained`, Trainer writes the weights itself.
+        if self.args.should_save and not hasattr(self.model, "save_pretrained"):
+            self._bound_session().save_plan_of(self.model, output_dir or self.args.output_dir)
+
     def _save_scaler(self, output_dir: str) -> None:
         # For a stock run to resume from. A stock bf16 run has no scaler, and fails on this file.
         if self._bound_session().scale.scaling:

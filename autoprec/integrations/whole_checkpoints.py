@@ -37,7 +37,7 @@ _RANDOM_STATE = re.compile(r"(rng_state|random_states)\w*\.\w+")
 _OPTIMIZER_STATE = re.compile(r"(optimizer|scheduler)\w*[./].*")
 # Resuming reads none of these, or autoprec makes them anew.
 _SPARE = re.compile(
-    r"(.*/)?(README\.md|adapter_config\.json)|training_args\.bin|scaler\.pt|autoprec_.*"
+    r"(.*/)?(README\.md|adapter_config\.json|autoprec_.*)|training_args\.bin|scaler\.pt"
     r"|(?!config\.json|trainer_state\.json|.*\.index\.json)[^/]*\.(json|txt|jinja|model)"
 )
 _MISSING = "is missing"

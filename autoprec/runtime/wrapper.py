@@ -73,5 +73,10 @@ class Wrapper:
         return inspect.signature(self.__wrapped__)
 
     @property
+    def __code__(self) -> Any:
+        # torch.export reads the file and line of a model's `forward`.
+        return inspect.unwrap(self.__wrapped__).__code__
+
+    @property
     def __name__(self) -> str:
         return self.method

@@ -9,6 +9,7 @@ from autoprec.profiling.probe import Batch, OutputKey, is_broken
 from autoprec.runtime.fp32 import InFp32
 from autoprec.session import causes
 from autoprec.session.diagnosis import diagnose
+from autoprec.session.outputs import fit_outputs
 from autoprec.session.tools import Tools
 
 
@@ -24,9 +25,12 @@ class Call:
         self._probe, self._masked = probe.forward_only(), masked
         self._rewind, self._restore = tools.prober.snapshots.randomness(), tools.prober.snapshots.state()
 
-    def profile(self) -> None:
+    def profile(self, outputs_too: bool = False) -> None:
         """Fit the plan beforehand, since a model can hide an overflow from the check on its outputs."""
-        self.tools.tuner.fit_forward(self.tools.prober, self._probe)
+        if outputs_too:
+            fit_outputs(self.tools, self._probe)
+        else:
+            self.tools.tuner.fit_forward(self.tools.prober, self._probe)
 
     def finish(self, outputs: Any, again: Callable[[], Any]) -> tuple[Any, str | None]:
         """`outputs` if they are finite, and otherwise those of a replay. They may be the pass's exception.

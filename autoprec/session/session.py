@@ -22,13 +22,13 @@ from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, OutputKey, Prober
 from autoprec.runtime import master
 from autoprec.runtime.gradients import Gradients
-from autoprec.runtime.models import Models, Role
+from autoprec.runtime.models import Models, Role, unwrap
 from autoprec.runtime.patching import held
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.snapshot import Restore, Snapshots
 from autoprec.runtime.tensors import HALVES
-from autoprec.session import causes, state
+from autoprec.session import causes, shipping, state
 from autoprec.session.audit import Audit
 from autoprec.session.call import Call, attempt
 from autoprec.session.diagnosis import cure_exception
@@ -42,6 +42,9 @@ from autoprec.session.step import Step
 from autoprec.session.tools import Tools
 from autoprec.session.tuner import LossKind, Tuner
 from autoprec.session.verifier import Verifier
+
+# The attribute under which each module of a protected model has its protection.
+PROTECTION = "_autoprec_protection"
 
 
 class Session:
@@ -91,6 +94,7 @@ class Session:
         self.in_force = False
         # How many weights were trainable when the run was last checked over; None if that is due.
         self._checked_weights: int | None = None
+        self._verify_next_call: bool | None = None
         self._called: set[nn.Module] = set()
         self._masked_outputs: set[OutputKey] = set()
 
@@ -124,6 +128,10 @@ class Session:
         Call it again whenever the models may have changed.
         """
         self._read_models()
+        # Two plans cannot be in force on one model.
+        for protection in {vars(module).get(PROTECTION) for module in self.models.names}:
+            if protection is not None and protection.session is not self:
+                protection.remove()
         if training:
             master.upcast(self.gradients.weights, self.gradients.optimizers)
         for model in self.models.all:
@@ -131,6 +139,7 @@ class Session:
         self._tools.prober.snapshots.watch(self.models.all)
         self.place_plan(training=training)
         self.models.apply(self.plan.policies)
+        shipping.put_savers_on(self.models, self._tuner)
         if not self.in_force:
             # torch.compile assumes that backward runs under autocast, which would overflow an fp32 region.
             self.until_removed.enter_context(held(torch._functorch.config, "backward_pass_autocast", "off"))
@@ -153,6 +162,8 @@ class Session:
         self.until_removed.close()
         self._verifier.after_forward()
         self._audit.remove_repairs()
+        for model in self.models.all:
+            shipping.take_savers_off(model, self._tuner)
         self.models.remove()
 
     # A step.
@@ -282,11 +293,16 @@ class Session:
             self._step.add_call(with_loss)
             return Call(self._tools.for_batch(), batch, True, self._masked_outputs)
         call = Call(self._tools if together else self._tools.alone(), batch, False, self._masked_outputs)
-        if not self.progress.profiled or (first and self.progress.warmup_left):
+        verify, self._verify_next_call = self._verify_next_call, None
+        if verify or (verify is None and (not self.progress.profiled or (first and self.progress.warmup_left))):
             if broken := causes.broken_weights(self.models):
                 raise self.journal.stop(broken)
-            call.profile()
+            call.profile(outputs_too=bool(verify))
         return call
+
+    def verify_next_call(self, wanted: bool) -> None:
+        """In place of warm-up's choice: whether to hold the ranges and outputs of the next call against fp32's."""
+        self._verify_next_call = wanted
 
     def end_call(self, call: Call, outputs: Any, again: Callable[[], Any]) -> Any:
         """The pass's `outputs`, or those of `again` under a wider plan. They may be the pass's exception."""
@@ -323,6 +339,11 @@ class Session:
     def save(self, folder: str | os.PathLike[str]) -> None:
         if self.journal.active:
             state.write(Path(folder), self.state_dict())
+
+    def save_plan_of(self, model: nn.Module, folder: str | os.PathLike[str]) -> None:
+        """Beside weights that were saved in another way than through the model's `save_pretrained`."""
+        if self.in_force and (name := self.models.names.get(unwrap(model))) is not None:
+            shipping.save_beside(folder, self.plan, unwrap(model), name)
 
     def resume(self, folder: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint. Without a usable state of autoprec's in it, warm up as a new run does."""
