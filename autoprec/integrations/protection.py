@@ -92,7 +92,7 @@ class Protection:
 
     @property
     def session(self) -> Session | None:
-        return self._run and self._run.session
+        return self._run.session if self._run else None
 
     @property
     def is_in_call(self) -> bool:

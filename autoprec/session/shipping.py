@@ -109,8 +109,9 @@ def take_savers_off(model: nn.Module, source: PlanSource) -> None:
 def plan_in_force(module: nn.Module) -> Plan | None:
     """The plan that `module` would be saved with."""
     saver = vars(module).get(_SAVER)
-    plan = saver and saver.source and saver.source.plan
-    return plan and _own_plan(plan, module, saver.name)
+    if saver is None or saver.source is None or saver.source.plan is None:
+        return None
+    return _own_plan(saver.source.plan, module, saver.name)
 
 
 def save_beside(folder: str | os.PathLike[str], plan: Plan, module: nn.Module, name: str) -> None:
