@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from autoprec.engine import AutoPrec
     from autoprec.errors import AutoPrecError
     from autoprec.integrations.accelerate import AutoPrecAccelerator, AutoPrecPlugin
+    from autoprec.integrations.activation import disable, enable
+    from autoprec.integrations.lightning import AutoPrecPrecision
     from autoprec.integrations.protection import protect
     from autoprec.integrations.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
     from autoprec.planning.plan import Plan
@@ -21,10 +23,13 @@ __all__ = [
     "AutoPrecConfig",
     "AutoPrecError",
     "AutoPrecPlugin",
+    "AutoPrecPrecision",
     "AutoPrecSeq2SeqTrainer",
     "AutoPrecTrainer",
     "Plan",
     "Policy",
+    "disable",
+    "enable",
     "protect",
     "with_autoprec",
 ]
@@ -36,11 +41,14 @@ _HOMES = {
     "AutoPrecConfig": "config",
     "AutoPrecError": "errors",
     "AutoPrecPlugin": "integrations.accelerate",
+    "AutoPrecPrecision": "integrations.lightning",
     "AutoPrecSeq2SeqTrainer": "integrations.trainer",
     "AutoPrecTrainer": "integrations.trainer",
     "Plan": "planning.plan",
     "Policy": "planning.policy",
     "protect": "integrations.protection",
+    "disable": "integrations.activation",
+    "enable": "integrations.activation",
     "with_autoprec": "integrations.trainer",
 }
 

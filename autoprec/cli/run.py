@@ -1,28 +1,28 @@
-"""`autoprec run SCRIPT [args ...]`."""
+"""`autoprec run (SCRIPT | -m MODULE | COMMAND) [args ...]`."""
 
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
-from autoprec.errors import AutoPrecError
-
-SUMMARY = "run an unchanged Trainer, TRL or accelerate script under autoprec"
+SUMMARY = "run an unchanged training script or command under autoprec"
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="autoprec run",
-        usage="%(prog)s [-h] SCRIPT [args ...]",
+        usage="%(prog)s [-h] (SCRIPT | -m MODULE | COMMAND) [args ...]",
         description=SUMMARY,
-        epilog="Everything after SCRIPT goes to the script. AUTOPREC_CONFIG may name a file of settings.",
+        epilog="All further words go to what is run. autoprec reaches the Python processes that it starts too. "
+        "AUTOPREC_CONFIG may name a file of settings.",
     )
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file")
-    script = parser.parse_args(argv[:1]).script
-    if not Path(script).exists():
-        raise AutoPrecError(f"the script {script} does not exist. Check the path.")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("target", nargs="?", metavar="SCRIPT | COMMAND", help="a Python file, or such as: trl sft")
+    what.add_argument("-m", dest="module", metavar="MODULE", help="a module, as for python -m")
+    own = 2 if argv[:1] in (["-m"], ["--"]) else 1
+    options = parser.parse_args(argv[:own])
 
-    from autoprec.integrations.launcher import run_script
+    from autoprec.integrations import launcher
 
-    run_script(script, argv[1:])
-    return 0
+    if options.module is not None:
+        return launcher.run_module(options.module, argv[own:])
+    return launcher.run(options.target, argv[own:])

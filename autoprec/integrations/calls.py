@@ -60,7 +60,7 @@ class CallGuard(_Guard):
     """
 
     def __init__(self, module: nn.Module, session: Session) -> None:
-        super().__init__(module, "_call_impl", session)
+        super().__init__(module, call_slot(module), session)
 
     # Under a torch.compile applied afterwards, only the model's own call is compiled.
     @torch.compiler.disable(recursive=False)
@@ -79,11 +79,14 @@ class CallGuard(_Guard):
         if not self._applies(args, kwargs):
             return None
         # The model may change its inputs in place.
-        inputs = copied((args, kwargs))
+        inputs, models = copied((args, kwargs)), self.session.models
+        under_autocast = torch.is_autocast_enabled(models.precision.device_type)
 
         def repeat() -> Any:
-            # A probe's backward pass must not run into, and free, the graph that made these inputs.
-            return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
+            # A part of a model may have no region, and run in 16 bits only by its caller's autocast.
+            with models.autocast() if under_autocast else contextlib.nullcontext():
+                # A probe's backward pass must not run into, and free, the graph that made these inputs.
+                return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
 
         call = self.session.begin_call(Batch(repeat, inputs=inputs[1]), self.module)
         # Entered here, since with `fullgraph` the compiler refuses any generator that it comes upon.
@@ -148,6 +151,11 @@ class GenerateGuard(_Guard):
         with predictor.register_forward_hook(check), contextlib.suppress(_Enough):
             result = self._unguarded(args, kwargs)
         return result, to_host(flags), last
+
+
+def call_slot(module: nn.Module) -> str:
+    """The method that runs a whole call of `module`. After `module.compile()`, that is another one."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def guard_generation(model: nn.Module, session: Session) -> contextlib.AbstractContextManager[None]:

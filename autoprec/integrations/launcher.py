@@ -1,66 +1,95 @@
-"""`autoprec run`: an unchanged script, with autoprec's classes standing where it imports the stock ones."""
+"""`autoprec run`: a script, a module or a command, run as a shell would run it, with autoprec enabled."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import os
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import accelerate
-import transformers
-
-from autoprec.config import config_from_environment
 from autoprec.errors import AutoPrecError
-from autoprec.integrations.accelerate import AutoPrecAccelerator
-from autoprec.integrations.managed import ManagedAccelerator
-from autoprec.integrations.trainer import with_autoprec
-from autoprec.session.journal import logger
+from autoprec.integrations import activation
 
 
-def run_script(script: str, args: list[str]) -> None:
-    """Run `script` as `python script args` would."""
-    path = Path(script)
-    if not path.exists():
-        raise AutoPrecError(f"there is no script {script}. Usage: autoprec run SCRIPT [args ...]")
-    config_from_environment()
-    sys.argv = [script, *args]
-    sys.path.insert(0, str(path.resolve().parent))
-    with _patched() as made:
-        runpy.run_path(script, run_name="__main__")
-    if not made:
-        logger.warning(
-            f"autoprec: {script} made no Trainer or Accelerator, so it ran without autoprec. "
-            "For a plain PyTorch loop, use autoprec.AutoPrec."
-        )
+def run(target: str, args: list[str]) -> int:
+    """Run a Python file in this process, and anything else in its place."""
+    path, program = Path(target), shutil.which(target)
+    if path.suffix == ".py" and path.is_file():
+        return _run_script(path, [target, *args])
+    if program is not None:
+        return _run_command(program, [target, *args])
+    if _is_python(path):
+        return _run_script(path, [target, *args])
+    if path.is_dir():
+        raise AutoPrecError(f"{target} is a folder without a __main__.py. Name the script in it.")
+    if path.exists():
+        fix = "Call autoprec.enable() in its first cell" if path.suffix == ".ipynb" else _how_to_start(target)
+        raise AutoPrecError(f"{target} is neither a Python file nor a command. {fix}.")
+    if path.suffix or len(path.parts) > 1:
+        raise AutoPrecError(f"the script {target} does not exist. Check the path.")
+    raise AutoPrecError(f"there is no script or command {target!r}. For a module, write: autoprec run -m {target}")
+
+
+def run_module(name: str, args: list[str]) -> int:
+    """As `python -m name args`."""
+    with _as_main(["-m", *args], Path.cwd()):
+        if importlib.util.find_spec(name.partition(".")[0] or "?") is None:
+            raise AutoPrecError(f"there is no module {name!r} for {sys.executable}. Check its name, or install it.")
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    return 0
+
+
+def _run_script(path: Path, words: list[str]) -> int:
+    with _as_main(words, path.resolve().parent):
+        runpy.run_path(words[0], run_name="__main__")
+    return 0
+
+
+def _run_command(program: str, words: list[str]) -> int:
+    activation.reach_children()
+    try:
+        if os.name == "nt":
+            # Windows cannot replace a process. Its console sends Ctrl-C to the command too.
+            signal.signal(signal.SIGINT, lambda *args: None)
+            return subprocess.call([program, *words[1:]])
+        # Python ignores these, and the command would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        # The command becomes this process, so signals and the exit status are its own.
+        os.execv(program, words)
+    except OSError as error:
+        raise AutoPrecError(f"cannot start {words[0]}: {error.strerror}. {_how_to_start(words[0])}.") from None
+    finally:
+        activation.disable()
 
 
 @contextlib.contextmanager
-def _patched() -> Iterator[list[type]]:
-    """Patch construction, not names: that reaches every subclass, however and whenever it is imported."""
-    made: list[type] = []
-
-    def new_trainer(cls: type, *args: Any, **kwargs: Any) -> Any:
-        made.append(cls)
-        return object.__new__(with_autoprec(cls))
-
-    def new_accelerator(cls: type, *args: Any, **kwargs: Any) -> Any:
-        # A Trainer takes over the accelerator that it makes for itself.
-        if issubclass(cls, ManagedAccelerator) or sys._getframe(1).f_globals["__name__"] == "transformers.trainer":
-            return object.__new__(cls)
-        made.append(cls)
-        own = (
-            AutoPrecAccelerator if cls is accelerate.Accelerator else type(cls.__name__, (cls, AutoPrecAccelerator), {})
-        )
-        return object.__new__(own)
-
-    transformers.Trainer.__new__ = staticmethod(new_trainer)
-    accelerate.Accelerator.__new__ = staticmethod(new_accelerator)
+def _as_main(words: list[str], folder: Path) -> Iterator[None]:
+    activation.enable()
+    sys.argv = words
+    sys.path.insert(0, str(folder))
     try:
-        yield made
+        yield
     finally:
-        # CPython cannot undo a `__new__` by deleting it.
-        for cls in (transformers.Trainer, accelerate.Accelerator):
-            cls.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(cls))
+        activation.disable()
+
+
+def _is_python(path: Path) -> bool:
+    if not path.is_file():
+        return (path / "__main__.py").is_file()
+    with path.open("rb") as file:
+        first = file.readline(200)
+    if first.startswith(b"#!"):
+        return b"python" in first
+    return path.suffix in ("", ".pyc", ".pyw") or zipfile.is_zipfile(path)
+
+
+def _how_to_start(target: str) -> str:
+    return f"Name the program that runs it, as in: autoprec run bash {target}"

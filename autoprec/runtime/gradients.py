@@ -66,6 +66,9 @@ class Gradients:
         if self._flags is not None:
             self._flags += _unscale(_stored(w for w in self.held if id(w) not in known), self._last_factor)
 
+    def has(self, weight: object) -> bool:
+        return id(weight) in self._ids
+
     @property
     def exist(self) -> bool:
         """Whether an optimizer has anything to apply."""

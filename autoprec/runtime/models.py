@@ -203,6 +203,11 @@ class Models:
             finally:
                 self._blocks.remove(block)
 
+    @property
+    def in_pass(self) -> bool:
+        """Whether a block of `rehearsal` is open."""
+        return bool(self._blocks)
+
     def identity(self) -> ModelId:
         """The same for a model with and without adapters, quantization or a resized vocabulary."""
         widths = {

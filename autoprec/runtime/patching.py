@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,12 @@ def held(owner: Any, name: str, value: Any) -> Iterator[None]:
         _holds[key] = original, holders - 1
     else:
         setattr(owner, name, original)
+
+
+def metrics_hashed_by_identity() -> contextlib.AbstractContextManager[None]:
+    """The hash of a torchmetrics module changes with its state, so a table of modules would lose it in mid-pass."""
+    metrics = sys.modules.get("torchmetrics.metric")
+    return held(metrics.Metric, "__hash__", object.__hash__) if metrics else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

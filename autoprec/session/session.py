@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch._functorch.config
@@ -23,7 +24,7 @@ from autoprec.profiling.probe import Batch, OutputKey, Prober
 from autoprec.runtime import master
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models, Role, unwrap
-from autoprec.runtime.patching import held
+from autoprec.runtime.patching import held, metrics_hashed_by_identity
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.snapshot import Restore, Snapshots
@@ -56,6 +57,9 @@ class Session:
     With `fp32_outputs` the models return fp32, as under accelerate. `snapshot` saves state of the front end's
     that computing a loss changes.
     """
+
+    # All that exist, so that `autoprec.enable` can tell what is in no front end's care.
+    live: ClassVar[weakref.WeakSet[Session]] = weakref.WeakSet()
 
     def __init__(
         self,
@@ -97,6 +101,7 @@ class Session:
         self._verify_next_call: bool | None = None
         self._called: set[nn.Module] = set()
         self._masked_outputs: set[OutputKey] = set()
+        Session.live.add(self)
 
     @property
     def plan(self) -> Plan:
@@ -127,6 +132,8 @@ class Session:
 
         Call it again whenever the models may have changed.
         """
+        if not self.in_force:
+            self.until_removed.enter_context(metrics_hashed_by_identity())
         self._read_models()
         # Two plans cannot be in force on one model.
         for protection in {vars(module).get(PROTECTION) for module in self.models.names}:

@@ -1,8 +1,11 @@
 """An adapter for each front end. A new front end joins the suite by adding one to FRONT_ENDS."""
 
+import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,7 +14,10 @@ from accelerate.state import AcceleratorState, GradientState
 from cases import rows
 from support import arguments
 
+import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, with_autoprec
+from autoprec.engine import engine_over
+from autoprec.session.session import Session
 
 
 @dataclasses.dataclass
@@ -119,10 +125,121 @@ def trainer(kind):
     return run
 
 
+def autocast_loop(job):
+    """As nanoGPT's, with no word of autoprec. Such a loop has no folder, so its session is lent one."""
+    sessions = []
+
+    def session_with_folder(*args, **kwargs):
+        sessions.append(Session(*args, folder=job.folder, **kwargs))
+        return sessions[-1]
+
+    with mock.patch("autoprec.integrations.loop.Session", session_with_folder), contextlib.ExitStack() as stack:
+        autoprec.enable(job.config)
+        stack.callback(autoprec.disable)
+        model = torch.nn.parallel.DistributedDataParallel(job.model) if dist.is_initialized() else job.model
+        autocast, scaler = torch.autocast("cpu", torch.float16), torch.amp.GradScaler("cpu")
+        parts = (job.model, job.optimizer, scaler)
+        if job.resume_from:
+            saved = torch.load(job.resume_from / "checkpoint.pt")
+            for part, state in zip(parts, saved["states"], strict=True):
+                part.load_state_dict(state)
+            torch.set_rng_state(saved["random"])
+        for number, batches in job.steps():
+            for batch in batches:
+                model.require_backward_grad_sync = batch is batches[-1]
+                with autocast:
+                    loss = model(**batch)["loss"] / job.accumulation
+                scaler.scale(loss).backward()
+            scaler.unscale_(job.optimizer)
+            scaler.step(job.optimizer)
+            scaler.update()
+            job.optimizer.zero_grad()
+            if number == job.checkpoint_step and not (dist.is_initialized() and dist.get_rank()):
+                states = [part.state_dict() for part in parts]
+                torch.save({"states": states, "random": torch.get_rng_state()}, job.folder / "checkpoint.pt")
+        with torch.no_grad(), autocast:
+            losses = [float(model(**batch)["loss"]) for batch in job.evaluated]
+    (session,) = sessions
+    return engine_over(session), sum(losses) / len(losses) if losses else None
+
+
+def loader(batches):
+    """Lightning would take a list for several loaders."""
+    return dict(enumerate(batches)).values()
+
+
+def lightning(automatic):
+    def run(job):
+        import lightning as L
+
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        steps = dict(job.steps())
+
+        class Module(L.LightningModule):
+            """Each step is an epoch, since Lightning resumes exactly only between those."""
+
+            def __init__(self):
+                super().__init__()
+                self.model, self.automatic_optimization = job.model, automatic
+
+            def configure_optimizers(self):
+                return job.optimizer
+
+            def training_step(self, batch, index):
+                if automatic:
+                    return self.model(**batch)["loss"]
+                optimizer, last = self.optimizers(), index == job.accumulation - 1
+                with optimizer.toggle_model(sync_grad=last):
+                    self.manual_backward(self.model(**batch)["loss"] / job.accumulation)
+                if last:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+            def validation_step(self, batch, index):
+                self.log("loss", self.model(**batch)["loss"], batch_size=1)
+
+            def on_train_epoch_end(self):
+                if self.current_epoch + 1 == job.checkpoint_step:
+                    self.trainer.save_checkpoint(job.folder / "checkpoint.ckpt")
+
+            def on_save_checkpoint(self, checkpoint):
+                checkpoint["random"] = torch.get_rng_state()
+
+            def on_load_checkpoint(self, checkpoint):
+                torch.set_rng_state(checkpoint["random"])
+
+        class Epoch:
+            def __len__(self):
+                return job.accumulation
+
+            def __iter__(self):
+                yield from steps[module.current_epoch + 1]
+
+        module, plugin = Module(), autoprec.AutoPrecPrecision("16-mixed", job.config)
+        trainer = L.Trainer(
+            plugins=[plugin],
+            accelerator="cpu",
+            **({"strategy": "ddp", "devices": 2} if dist.is_initialized() else {}),
+            default_root_dir=job.folder,
+            accumulate_grad_batches=job.accumulation if automatic else 1,
+            use_distributed_sampler=False,
+            max_epochs=max(steps),
+            **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+        )
+        trainer.fit(module, Epoch(), ckpt_path=job.resume_from and job.resume_from / "checkpoint.ckpt")
+        loss = trainer.validate(module, loader(job.evaluated), verbose=False)[0]["loss"] if job.evaluated else None
+        return plugin.autoprec, loss
+
+    return run
+
+
 FRONT_ENDS = {
     # A plain loop's own calls of the model run under the plan, and are not replayed.
     "plain": FrontEnd(plain, lambda batches: batches, replays_backward=True, evaluates=False),
     "trainer": FrontEnd(trainer(tf.Trainer), lambda batches: 1, replays_backward=True),
     "own step": FrontEnd(trainer(OwnStep), lambda batches: batches + 1, replays_backward=False),
     "accelerate": FrontEnd(accelerate_loop, lambda batches: batches + 1, replays_backward=False),
+    "autocast loop": FrontEnd(autocast_loop, lambda batches: batches + 1, replays_backward=False),
+    "lightning": FrontEnd(lightning(automatic=True), lambda batches: batches, replays_backward=True),
+    "lightning, manual": FrontEnd(lightning(automatic=False), lambda batches: batches + 1, replays_backward=False),
 }

@@ -1,16 +1,22 @@
 """`autoprec run` on unchanged scripts, and the examples."""
 
+import json
 import math
+import os
 import re
 import runpy
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import cases
 import pytest
-from support import python
+from support import events, loss_of, python, stock_error
 
-from autoprec import Plan
+from autoprec import AutoPrecError, Plan
+from autoprec.cli import main
+from autoprec.integrations import launcher
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -56,6 +62,74 @@ def test_an_unchanged_script_runs_with_its_arguments_and_exit_code(ranks, tmp_pa
     assert Plan.load(tmp_path / "out").entries
 
 
+def test_a_child_pays_for_no_library_and_runs_the_users_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = True")
+    code = "import sys, sitecustomize; print(sitecustomize.MINE, {'torch', 'yaml'} & set(sys.modules), sys.argv[1:])"
+    command = ["-m", "autoprec", "run", sys.executable, "-c", f"{code}; sys.exit(7)", "--help", "a b"]
+    process = python(*command, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
+    assert (process.returncode, process.stdout, process.stderr) == (7, "True set() ['--help', 'a b']\n", "")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+@pytest.mark.parametrize(("handler", "status"), [("lambda *_: sys.exit(5)", 5), ("signal.SIG_DFL", -signal.SIGTERM)])
+def test_a_signal_reaches_the_command_and_its_fate_comes_back(handler, status):
+    code = f"import signal, sys; signal.signal(signal.SIGTERM, {handler}); print(flush=True); input()"
+    command = [sys.executable, "-m", "autoprec", "run", sys.executable, "-c", code]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(60) == status
+
+
+def test_a_module_runs_as_main_and_unmanaged_training_is_told_before_it_exits(tmp_path, monkeypatch, said):
+    (tmp_path / "my_training.py").write_text(
+        "import sys, torch\n"
+        "torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), 0.1).step()\n"
+        "sys.exit(f'{__name__} {sys.argv[1:]}')"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match=re.escape("__main__ ['-m', 'x']")):
+        main(["run", "-m", "my_training", "-m", "x"])
+    assert "this SGD trains its float32 weights as the script is written, without autoprec" in said()
+    with pytest.raises(AutoPrecError, match="there is no module 'my_trainig'"):
+        launcher.run_module("my_trainig", [])
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"),
+    [("job.sh", "autoprec run bash job.sh"), ("job.ipynb", "enable"), ("src", "Name the script"), ("nil", "-m nil")],
+)
+def test_what_cannot_be_run_gets_advice(target, advice, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("job.sh", "job.ipynb"):
+        Path(name).write_text("{}")
+    Path("src").mkdir()
+    with pytest.raises(AutoPrecError, match=advice):
+        launcher.run(target, [])
+
+
+def test_trls_own_command_trains_a_model_that_overflows_in_its_child_process(tmp_path):
+    pytest.importorskip("trl")
+    model, tokenizer = cases.rare_overflow(), cases.tokenizer()
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    inputs = cases.batch(rare=True)
+    assert stock_error(model, inputs) == math.inf
+    (tmp_path / "data").mkdir()
+    rows = (json.dumps({"input_ids": row}) for row in inputs["input_ids"].tolist())
+    (tmp_path / "data/train.jsonl").write_text("\n".join(rows))
+    options = "--model_name_or_path model --dataset_name data --output_dir out --fp16 --use_cpu --max_steps 2"
+    command = ["-m", "autoprec", "run", Path(sys.executable).with_name("trl"), "sft", *options.split()]
+    process = python(*command, cwd=tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), CUDA_VISIBLE_DEVICES="")
+    assert process.returncode == 0, process.stderr
+    losses = [event["loss"] for event in events(tmp_path / "out", "step")]
+    assert len(losses) == 2
+    assert losses[0] == pytest.approx(loss_of(model, {**inputs, "labels": inputs["input_ids"]}).item(), rel=0.01)
+    assert "without autoprec" not in process.stderr
+
+
 def test_importing_autoprec_patches_nothing():
     import accelerate
     import transformers
@@ -66,7 +140,7 @@ def test_importing_autoprec_patches_nothing():
     assert all(type(cls.__new__(cls)) is cls for cls in (transformers.Trainer, accelerate.Accelerator))
 
 
-@pytest.mark.parametrize("name", ["trainer", "accelerate_loop", "plain_pytorch"])
+@pytest.mark.parametrize("name", ["trainer", "accelerate_loop", "plain_pytorch", "lightning_module", "autocast_loop"])
 def test_an_example_trains_a_model_that_overflows(name, tmp_path, monkeypatch, capsys):
     cases.mt5().save_pretrained(tmp_path / "model")
     cases.tokenizer().save_pretrained(tmp_path / "model")
@@ -74,6 +148,7 @@ def test_an_example_trains_a_model_that_overflows(name, tmp_path, monkeypatch, c
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [name, "model"])
     monkeypatch.setenv("AUTOPREC_CONFIG", str(ROOT / "recipes/accelerate/autoprec.yaml"))
-    runpy.run_path(str(ROOT / f"examples/{name}.py"))
+    path = str(ROOT / f"examples/{name}.py")
+    main(["run", path, "model"]) if name == "autocast_loop" else runpy.run_path(path)
     assert 0 < float(re.search(r"final loss (\S+)", capsys.readouterr().out)[1]) < math.inf
-    assert Plan.load(next((tmp_path / "runs").iterdir())).entries
+    assert name == "autocast_loop" or Plan.load(next((tmp_path / "runs").iterdir())).entries

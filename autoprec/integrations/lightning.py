@@ -1,0 +1,236 @@
+"""`AutoPrecPrecision`: autoprec as a precision plugin of Lightning's Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.config import ConfigSource, config_from_environment, load_config
+from autoprec.engine import AutoPrec, engine_over
+from autoprec.errors import AutoPrecError
+from autoprec.integrations.lightning_steps import RecordedSteps, guarding_step
+from autoprec.integrations.loop_gradients import backward_unscaled
+from autoprec.runtime import master
+from autoprec.runtime.models import Role, unwrap
+from autoprec.runtime.patching import replaced
+from autoprec.session.progress import Tally
+from autoprec.session.session import Session
+
+_FORMATS = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
+_OLD_SPELLINGS = {"16": "16-mixed", "bf16": "bf16-mixed"}
+# Lightning comes under two names, each with classes of its own.
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+# These do their own casting, scaling or stepping.
+_REFUSED = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}
+
+
+class AutoPrecPrecision:
+    """Goes in a Lightning Trainer's `plugins`, in place of its `precision` argument.
+
+    Each instance is a `Precision` of the Lightning that the program has imported.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> AutoPrecPrecision:
+        return _blank(cls, _packages_in_use())
+
+    def __init__(self, precision: str = "16-mixed", config: ConfigSource = None) -> None:
+        self.precision = _OLD_SPELLINGS.get(str(precision), str(precision))
+        if self.precision not in _FORMATS:
+            raise AutoPrecError(f"precision is {precision!r}; use '16-mixed' or 'bf16-mixed'. Settings go in `config`.")
+        settings = config_from_environment() if config is None else load_config(config)
+        asked = settings.dtype == "auto"
+        self._config = dataclasses.replace(settings, dtype=_FORMATS[self.precision]) if asked else settings
+        self._run: _Run | None = None
+
+    def __reduce__(self) -> Any:
+        # Under ddp_spawn, each process gets a copy and begins its own run.
+        return _blank, self._made_from, {**vars(self), "_run": None}  # type: ignore[attr-defined]
+
+    @property
+    def autoprec(self) -> AutoPrec:
+        """The engine, once the Trainer has run."""
+        return engine_over(self._begun.session)
+
+    @property
+    def _begun(self) -> _Run:
+        if self._run is None:
+            raise AutoPrecError("there is no engine yet. Call trainer.fit(...) first.")
+        return self._run
+
+    # Setting up, for each `fit`, `validate`, `test` and `predict`.
+
+    def convert_module(self, module: Any) -> Any:
+        trainer = module.trainer
+        if refused := _REFUSED.intersection(cls.__name__ for cls in type(trainer.strategy).__mro__):
+            raise AutoPrecError(
+                f"{refused.pop()} is not supported: it does its own casting, scaling or stepping. "
+                "One device and DDP work."
+            )
+        # DDP fixes the parameters' dtypes as it wraps.
+        narrow = {name: weight.dtype for name, weight in module.named_parameters()}
+        master.upcast(module.parameters() if trainer.state.fn == "fit" else (), ())
+        self._upcast = [name for name, weight in module.named_parameters() if weight.dtype is not narrow[name]]
+        return module
+
+    def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
+        module: Any = unwrap(model)
+        trainer, before = module.trainer, self._run
+        # Lightning's stand-in for "no optimizer" has no `step` of torch's.
+        real = [one for one in optimizers if type(one).__name__ != "_MockOptimizer" and trainer.state.fn == "fit"]
+        folder = trainer.log_dir
+        session = Session(self._config, trainer.strategy.root_device, None if "://" in str(folder) else folder)
+        session.add(model, Role.TRAINED)
+        for optimizer in real:
+            session.add_optimizer(optimizer)
+        session.start(training=bool(real))
+        if before is not None and before.module is module:
+            session.load_state_dict(before.session.state_dict())
+        records = bool(real) and module.automatic_optimization
+        self._run = _Run(module, session, RecordedSteps(module, session) if records else None)
+        if self._run.steps is not None:
+            session.until_removed.enter_context(replaced(trainer.strategy, "training_step", self._run.steps))
+        return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        """Lightning moves the model to the CPU now, and in stock it then runs in fp32."""
+        if self._run is None or not self._run.session.in_force:
+            return
+        session = self._run.session
+        try:
+            # Lightning also comes here after an exception, which must stay the one that the user sees.
+            if self._run.module.trainer.state.status != "interrupted":
+                session.finish(Tally())
+        finally:
+            session.remove()
+
+    # A step.
+
+    def train_step_context(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._begun.steps else self._guarding("training_step")
+
+    def val_step_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self._guarding("validation_step")
+
+    def test_step_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self._guarding("test_step")
+
+    def predict_step_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self._guarding("predict_step")
+
+    @contextlib.contextmanager
+    def forward_context(self) -> Iterator[None]:
+        models = self._begun.session.models
+        with models.rehearsal(), models.autocast():
+            yield
+
+    def backward(self, tensor: torch.Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Through the module's own `backward`, which may be overridden. It leaves true gradients."""
+        run, stock = self._begun, torch.autograd.backward
+
+        def differentiate(loss: torch.Tensor, seed: Any = None, *flags: Any, **options: Any) -> None:
+            options.update(zip(("retain_graph", "create_graph"), flags, strict=False))
+            loss = loss if seed is None else (loss.float() * seed).sum()
+            with replaced(torch.autograd, "backward", stock):
+                if run.steps is not None:
+                    return run.steps.backward(loss, **options)
+                backward_unscaled(run.session, loss, **options)
+
+        with replaced(torch.autograd, "backward", differentiate):
+            model.backward(tensor, *args, **kwargs)
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        session = self._begun.session
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise AutoPrecError("LBFGS uses gradients before they can be checked. Choose another optimizer.")
+        loss = closure()
+        # `training_step` may return None, to skip its batch.
+        if not (session.step_has_passes or (session.gradients.exist and not model.automatic_optimization)):
+            return loss
+        # Under manual optimization, all this happens inside `training_step` and its autocast block.
+        with session.models.no_autocast():
+            self._base_for(model)._after_closure(self, model, optimizer)
+            session.update(optimizer, **kwargs)
+        torch.clear_autocast_cache()
+        session.close_step()
+        return loss
+
+    def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        # Each package's own version does nothing for a module of the other.
+        self._base_for(model)._clip_gradients(self, model, *args, **kwargs)
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._run.session.state_dict() if self._run else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        session = self._begun.session
+        try:
+            session.load_state_dict(state_dict)
+        except AutoPrecError as error:
+            session.journal.warn("resume", f"no plan is taken from the checkpoint: {error} A new one is made.")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning has loaded the weights before they were upcast, and so rounded them."""
+        saved = checkpoint.get("state_dict", {})
+        for name in saved.keys() & self._upcast:
+            self._begun.module.get_parameter(name).data.copy_(saved[name])
+        if self._begun.session.gradients.optimizers and "global_step" in checkpoint:
+            self._begun.session.count_from(checkpoint["global_step"])
+
+    @contextlib.contextmanager
+    def _guarding(self, method: str) -> Iterator[None]:
+        with self.forward_context(), guarding_step(self._begun.module, method, self._begun.session):
+            yield
+
+    def _base_for(self, module: Any) -> Any:
+        packages = [sys.modules[name] for name in _PACKAGES if name in sys.modules]
+        return next(one.plugins.Precision for one in packages if isinstance(module, one.LightningModule))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """One `fit`, `validate`, `test` or `predict`."""
+
+    module: Any
+    session: Session
+    # None unless it trains with automatic optimization.
+    steps: RecordedSteps | None
+
+
+def precision_for(connector: Any) -> AutoPrecPrecision | None:
+    """The plugin for a Trainer that is being made under `enable`, if stock would use plain mixed precision."""
+    given = connector._precision_plugin_flag
+    if given is not None and type(given).__name__ != "MixedPrecision":
+        return None
+    precision = connector._precision_flag if given is None else given.precision
+    refused = _REFUSED.intersection(cls.__name__ for cls in type(connector.strategy).__mro__)
+    return AutoPrecPrecision(precision) if precision in _FORMATS and not refused else None
+
+
+def _packages_in_use() -> tuple[str, ...]:
+    imported = tuple(name for name in _PACKAGES if name in sys.modules)
+    installed = tuple(name for name in _PACKAGES if imported or importlib.util.find_spec(name.partition(".")[0]))
+    if not installed:
+        raise AutoPrecError("AutoPrecPrecision needs Lightning, which is not installed: pip install lightning")
+    return imported or installed
+
+
+def _blank(cls: type, packages: tuple[str, ...]) -> Any:
+    return object.__new__(cls if hasattr(cls, "_made_from") else _joined(cls, packages))
+
+
+@functools.cache
+def _joined(cls: type, packages: tuple[str, ...]) -> type:
+    bases = [importlib.import_module(f"{package}.plugins").Precision for package in packages]
+    # The name is the plugin's key in a checkpoint.
+    return type(cls.__name__, (cls, *bases), {"__module__": cls.__module__, "_made_from": (cls, packages)})
