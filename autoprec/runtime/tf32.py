@@ -18,8 +18,10 @@ def without_tf32(device_type: str) -> Iterator[None]:
     """
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    # A CTC loss reads cuDNN's switch on a CPU too.
+    with_cuda = device_type in ("cuda", "cpu")
     # Some CPUs have such a mode too. A switch that is not set follows a more general one, so those go first.
-    on_cuda = [cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device_type == "cuda" else []
+    on_cuda = [cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn] if with_cuda else []
     newer = [backends, *on_cuda, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
 
     def set_newer(values: list[str]) -> None:
@@ -30,7 +32,7 @@ def without_tf32(device_type: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(set_newer, [switch.fp32_precision for switch in newer])
         set_newer(["ieee"] * len(newer))
-        if device_type == "cuda":
+        if with_cuda:
             if (products := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, products)
                 torch.set_float32_matmul_precision("highest")
