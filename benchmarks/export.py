@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import copy
 import dataclasses
 import io
+import itertools
+import json
 import math
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import transformers as tf
 from torch import nn
 
 from autoprec.export.exporter import export_model
 from autoprec.export.folding import Refusal
+from autoprec.export.job import run_export
 from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.architectures import TINY, build, plant
 from benchmarks.workloads import Batch
@@ -24,6 +30,7 @@ from benchmarks.workloads import Batch
 TOLERANCE = 0.02
 PEAK = 2e5
 TEXT = [name for name, found in TINY.items() if found.family not in ("vision", "audio", "vision-language")]
+PRETRAINED = ("google/flan-t5-small", "google/flan-t5-base")
 VARIANTS = ("one channel", "whole layer", "anywhere")
 
 
@@ -54,8 +61,7 @@ def batches(name: str, number: int, seed: int) -> list[Batch]:
 def plant_in_stream(model: nn.Module, batch: Batch, one_channel: bool) -> str:
     """Make the first block add 200,000 to the residual stream, in one channel or in all, and name the weight.
 
-    The weight is the block's last that has the stream's width as its output: a projection's, or a norm's
-    where the block's output is normed before the sum. It is found by trying which one does that.
+    That is the norm after the feed-forward layer if there is one, and otherwise the last matrix that can do it.
     """
     blocks = next(m for m in model.modules() if isinstance(m, nn.ModuleList))
     for name, weight, dim, offset in _writers(blocks[0], model.config.hidden_size):
@@ -83,7 +89,7 @@ def _stream_peak(model: nn.Module, block: nn.Module, batch: Batch) -> float:
     peaks = []
 
     def note(value: object) -> None:
-        peaks.append(float((value[0] if isinstance(value, tuple) else value).abs().max()))
+        peaks.append(float((value[0] if isinstance(value, tuple | list) else value).abs().max()))
 
     with torch.no_grad(), contextlib.ExitStack() as hooks:
         hooks.enter_context(block.register_forward_hook(lambda _, args, output: note(output)))
@@ -131,10 +137,36 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join([*lines, f"| Exported | {' | '.join(f'{number} of {len(names)}' for number in counts)} |"])
 
 
-def sweep(names: Sequence[str]) -> list[Result]:
+def pretrained(name: str, rows: int = 10) -> list[dict[str, float]]:
+    """The figures of a seq2seq model as published and as exported, from a process without autoprec."""
+    with tempfile.TemporaryDirectory() as folder:
+        print(run_export(name, Path(folder), None, overwrite=False), file=sys.stderr)
+        command = [sys.executable, "-m", "benchmarks.plain_half", str(rows), name, folder]
+        printed = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True)
+    return [json.loads(line) for line in printed.stdout.splitlines()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/sweep --export", description=__doc__)
+    parser.add_argument("names", nargs="*", help="architectures to run (default: all that read text alone)")
+    parser.add_argument("--pretrained", action="store_true", help="add flan-t5-small and flan-t5-base")
+    options = parser.parse_args()
+    tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
     results = []
-    for name in names or TEXT:
-        for variant in VARIANTS:
-            results.append(run(name, variant))
-            print(results[-1], file=sys.stderr, flush=True)
-    return results
+    for name, variant in itertools.product(options.names or TEXT, VARIANTS):
+        results.append(run(name, variant))
+        print(results[-1], file=sys.stderr, flush=True)
+    print(table(results), flush=True)
+    passed = all(result.passed for result in results)
+    for name in PRETRAINED if options.pretrained else ():
+        published, exported = pretrained(name)
+        for label, found in (("as published", published), ("exported", exported)):
+            print(f"{name}, {label}: {found['error']:.2%} off, same top token at {found['same_top']:.1%}", end="")
+            print(f" of {found['tokens']} places", flush=True)
+        passed = passed and exported["error"] <= 0.01 and exported["same_top"] >= 0.99
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -21,8 +21,9 @@ from autoprec.doctor.sample import Row, UserData, rows_of
 from autoprec.doctor.source import Source, find_source
 from autoprec.doctor.text import BUILT_IN
 from autoprec.doctor.unrounded import outputs
+from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
-from autoprec.reporting.findings import Diagnosis
+from autoprec.reporting.findings import Diagnosis, InferenceFinding
 from autoprec.runtime.tensors import map_tensors
 
 _BATCHES = 3
@@ -56,13 +57,23 @@ def diagnose(name: str, data: UserData | None) -> Diagnosis:
     losses = [functools.partial(_own_loss if own_loss else _made_up_loss, model, batch) for batch in batches]
     with explained(f"cannot run {name}", OTHER_WAY):
         findings = check_up(model, losses, note)
-        note("measuring inference in plain fp16")
-        if _is_8bit(source):
-            # These layers cast their inputs to fp16 whatever the model's dtype, so they give no fp32 reference.
-            model.dequantize(torch.float32)
-        inference = check_inference(model, single_rows)
+    inference = _inference(source, model, single_rows)
     sample = f"{count(len(rows), 'row')} of {data.source if data else _BUILT_IN[kind.media]}"
     return Diagnosis(name, sample, hardware.name, findings, inference)
+
+
+def _inference(source: Source, model: Any, batches: Sequence[Batch]) -> InferenceFinding | None:
+    """None if it cannot be measured, which must not cost the verdicts on training."""
+    note("measuring inference in plain fp16")
+    try:
+        with explained("cannot measure inference in plain fp16"):
+            if _is_8bit(source):
+                # These layers cast their inputs to fp16 whatever the model's dtype, so they give no fp32 reference.
+                model.dequantize(torch.float32)
+            return check_inference(model, batches)
+    except AutoPrecError as error:
+        note(str(error))
+        return None
 
 
 def _parts(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:

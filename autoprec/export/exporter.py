@@ -120,7 +120,12 @@ def _judge(outcome: Outcome) -> None:
             f"on inputs that were not used for the ranges, values in {listed(after.overflowing)} still overflow, and "
             f"reach {number(after.peak)}. Try --data with more varied inputs."
         )
-    if not outcome.fp16_error <= TOLERANCE:
+    if not math.isfinite(outcome.fp16_error):
+        raise Refusal(
+            "every weight and activation fits fp16, yet the model gives NaN or an overflow error there. Its code "
+            "holds a constant that fp16 cannot, such as a mask of -1e9 or a tiny epsilon, and no weight changes that."
+        )
+    if outcome.fp16_error > TOLERANCE:
         folded = f" after folding those in {listed(folding.before.overflowing)}" * bool(folding.before.overflowing)
         raise Refusal(
             f"every value fits fp16{folded}, yet the outputs are {_off(outcome.fp16_error)}, and the tolerance is "

@@ -17,7 +17,6 @@ from autoprec.export.exponents import UNCHANGED, Demands, Epsilon, Exponent, Mag
 from autoprec.export.influence import Influence, Node, typical
 from autoprec.export.rules import PRODUCTS, follow
 from autoprec.planning.policy import FP16_MIN_SUBNORMAL
-from autoprec.runtime.tensors import floats
 
 _FP16_STEP_BELOW_ONE = 2.0**-11
 
@@ -51,7 +50,7 @@ class Flow(UnroundedPass):
         self._place = Place("", "")
         self._influence = Influence()
         self._activations_found: list[tuple[Activation, Exponent, Magnitudes, Node]] = []
-        # What each storage holds. Views share their storage, and so its exponent. A constant has no entry.
+        # What each storage holds, unless no folding changes it. Views share their storage, and so its exponent.
         self._contents = WeakIdKeyDictionary()
         for name, weight in self.weights.items():
             if not (_fills_storage(weight) and weight.is_contiguous()):
@@ -78,10 +77,8 @@ class Flow(UnroundedPass):
         idle = [name for name, weight in self.weights.items() if name not in used and weight.squeeze().dim() > 1]
         return list(dict.fromkeys(map(_owner, idle)))
 
-    def before(self, operation: Operation) -> _Weight | _Projection | Exponent | None:
+    def before(self, operation: Operation) -> _Weight | _Projection | Exponent:
         self._influence.before(operation)
-        if not any(map(self._content, floats(operation.arguments))):
-            return None
         self._place = Place(operation.module, operation.name)
         target = operation.target
         if target is None:
@@ -98,10 +95,10 @@ class Flow(UnroundedPass):
         if isinstance(noted, _Projection) and operation.target is None:
             noted = dataclasses.replace(noted, activation=activation)
         elif activation and not isinstance(noted, _Weight | _Projection):
-            self._measure(activation, noted or UNCHANGED, result, activation.peak)
+            self._measure(activation, noted, result, activation.peak)
         if noted:
             self._contents[result.untyped_storage()] = noted
-        elif noted is not None:
+        else:
             self._contents.pop(result.untyped_storage(), None)
 
     def returned(self, tensors: list[torch.Tensor]) -> None:

@@ -15,7 +15,7 @@ from autoprec.doctor.inference import Ranges
 from autoprec.errors import AutoPrecError, name_some
 from autoprec.export.exponents import Demands, Part, Place
 from autoprec.export.flow import Flow, flags
-from autoprec.export.settings import Setting, find_settings
+from autoprec.export.settings import Setting, marked_settings
 from autoprec.export.solver import Solution, lag, obstacles, solve
 from autoprec.planning.names import fold
 from autoprec.planning.plan import number
@@ -50,20 +50,21 @@ class Folding:
 def fold_model(model: Any, batches: Sequence[Batch]) -> Folding:
     """Multiply an fp32 model's weights so that its values on these batches fit fp16. Its config changes too."""
     flow = Flow(model)
-    for done, batch in enumerate(batches):
-        if done % 8 == 0:
-            note(f"tracing the data flow: batch {done + 1} of {len(batches)}")
-        flow.run(batch)
+    with marked_settings(model) as marks:
+        for done, batch in enumerate(batches):
+            if done % 4 == 0:
+                note(f"tracing the data flow: batch {done + 1} of {len(batches)}")
+            flow.run(batch)
     before = Ranges.of(flow)
     if not before.overflowing and (before.headroom >= HEADROOM or flow.idle_modules()):
         return Folding(before)
     if idle := flow.idle_modules():
         raise Refusal(
-            f"{listed(before.overflowing)} overflow, but the sample never reaches {listed(idle)}, so a folding could "
-            "break those unnoticed. Pass --data with inputs that reach them."
+            f"values overflow in {listed(before.overflowing)}, but the sample never reaches {listed(idle)}, which a "
+            "folding could break unnoticed. Pass --data with inputs that reach them."
         )
     demands = flow.finish()
-    settings = find_settings(model, demands.epsilons)
+    settings = {epsilon: marks[epsilon.value] for epsilon in demands.epsilons if epsilon.value in marks}
     note(f"choosing powers of two for {count(len(flow.weights), 'weight')}")
     solution = solve(demands, settings)
     if solution is None:
@@ -75,7 +76,7 @@ def fold_model(model: Any, batches: Sequence[Batch]) -> Folding:
     ]
     changed = [setting for setting in solution if isinstance(setting, Setting)]
     for setting in changed:
-        setting.multiply(model.config, 2.0 ** solution[setting])
+        setting.write(model.config, setting.read(model.config) * 2.0 ** solution[setting])
     return Folding(before, _multiply(flow.weights, solution), tuple(map(str, changed)), tuple(dict.fromkeys(lagging)))
 
 

@@ -6,9 +6,11 @@ import functools
 import sys
 from pathlib import Path
 
+import torch
 import transformers
 
 from autoprec.console import count, explained
+from autoprec.doctor.batches import Batch
 from autoprec.doctor.kinds import PROCESSOR_FILES, TOKENIZER_FILES, Inputs, find_inputs
 from autoprec.doctor.loading import check_memory, count_weights, load_unpacked, merged
 from autoprec.doctor.sample import Row, UserData, rows_of
@@ -38,6 +40,8 @@ def run_export(name: str, out: Path, data: UserData | None, overwrite: bool) -> 
 
     seen, unseen = _rows(inputs, data)
     batches = [inputs.for_inference([row]) for row in seen]
+    if inputs.kind.media is None:
+        batches.append(_scrambled(max(batches, key=lambda batch: batch["input_ids"].numel()), inputs))
     _share_padding(inputs)
     if inputs.kind.rows_per_batch > 1:
         # Padding has ranges of its own.
@@ -57,6 +61,18 @@ def _rows(inputs: Inputs, data: UserData | None) -> tuple[list[Row], list[Row]]:
     for index, row in enumerate(data.rows(kind.media, kind.reads_text, BUILT_IN) if data else (), start=1):
         (seen if index % _HOLD_OUT_EVERY else unseen).append(row)
     return seen, unseen
+
+
+def _scrambled(batch: Batch, inputs: Inputs) -> Batch:
+    """The batch with random tokens for its ordinary ones. Text alone tries only a corner of the vocabulary."""
+    tokenizer, generator = inputs.feeder.tokenizer, torch.Generator().manual_seed(0)
+    special = torch.tensor([*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder])
+    size = min(len(tokenizer), getattr(inputs.source.config.get_text_config(), "vocab_size", len(tokenizer)))
+    scrambled = dict(batch)
+    for key in sorted(batch.keys() & {"input_ids", "decoder_input_ids"}):
+        drawn = torch.randint(size, batch[key].shape, generator=generator)
+        scrambled[key] = torch.where(torch.isin(batch[key], special) | torch.isin(drawn, special), batch[key], drawn)
+    return scrambled
 
 
 def _share_padding(inputs: Inputs) -> None:
@@ -96,7 +112,7 @@ def _summary(source: Source, out: Path, outcome: Outcome, rows: int) -> str:
         f"  headroom        {after.headroom:,.1f}x: the largest activation is {number(after.peak)}",
     ]
     if after.headroom < HEADROOM / 2:
-        lines.append("Other inputs may overflow so small a headroom. autoprec.protect(model) guards against that.")
+        lines.append("That is little room, so other inputs may overflow. autoprec.protect(model) catches those.")
     merged_note = ", with the adapter merged" if source.adapter else ""
     return "\n".join([*lines, f"Wrote {out}{merged_note}. Load it with dtype=torch.float16; it needs no autoprec."])
 

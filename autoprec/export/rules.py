@@ -24,7 +24,8 @@ _BLIND = """argmax argmin isinf isnan zero fill zeros_like ones_like empty_like 
 # The names under which those operators take a number that stands for a value, and not for a dimension or a slope.
 _NUMBERS = ("self", "other", "value", "min", "max", "min_val", "max_val")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "var": 2.0}
-_LARGEST_EPSILON = 1e-2
+
+LARGEST_EPSILON = 1e-2
 
 PRODUCTS: dict[str, tuple[str, str, str]] = {
     "mm": ("self", "mat2", ""),
@@ -83,7 +84,7 @@ def _proportional(operation: Operation, reader: Reader) -> Exponent:
 
 def _add(operation: Operation, reader: Reader) -> Exponent:
     values, number = operation.arguments["self"], operation.arguments["other"]
-    if isinstance(number, float) and 0 < number <= _LARGEST_EPSILON and values.numel() and values.min() >= 0:
+    if isinstance(number, float) and 0 < number <= LARGEST_EPSILON and values.numel() and values.min() >= 0:
         exponent = reader.exponent(values)
         reader.epsilon(number, values, exponent)
         return exponent

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
-from autoprec.export.exponents import Epsilon
+from autoprec.export.rules import LARGEST_EPSILON
+from autoprec.runtime.patching import replaced
+
+# Far too little to change an fp32 result.
+_MARK = 2.0**-40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,34 +28,43 @@ class Setting:
     def __str__(self) -> str:
         return ".".join(self.path)
 
-    def multiply(self, config: Any, factor: float) -> None:
-        holder = functools.reduce(getattr, self.path[:-1], config)
-        setattr(holder, self.path[-1], getattr(holder, self.path[-1]) * factor)
+    def holder(self, config: Any) -> Any:
+        return functools.reduce(getattr, self.path[:-1], config)
+
+    def read(self, config: Any) -> float:
+        return getattr(self.holder(config), self.path[-1])
+
+    def write(self, config: Any, value: float) -> None:
+        setattr(self.holder(config), self.path[-1], value)
 
 
-def find_settings(model: Any, epsilons: Collection[Epsilon]) -> dict[Epsilon, Setting]:
-    """The setting that each epsilon comes from, if any.
+@contextlib.contextmanager
+def marked_settings(model: Any) -> Iterator[dict[float, Setting]]:
+    """Give each small number in the config a value that nothing else has, and yield the setting for each value.
 
-    An equal value proves nothing, as some norms have theirs in the code. So each candidate is doubled in an
-    empty copy of the model, to see which modules get the new value.
+    An epsilon that merely equals a setting may come from the model's code. One with a marked value cannot.
     """
-    found = {}
-    for setting in _candidates(model.config, {epsilon.value for epsilon in epsilons}):
-        config = copy.deepcopy(model.config)
-        setting.multiply(config, 2.0)
-        with torch.device("meta"):
-            changed = type(model)(config)
-        for epsilon in epsilons:
-            old, new = (vars(each.get_submodule(epsilon.module)) for each in (model, changed))
-            keys = [key for key, value in old.items() if isinstance(value, float) and value == epsilon.value]
-            if any(new.get(key) == 2 * epsilon.value for key in keys):
-                found[epsilon] = setting
-    return found
+    config, marks = copy.deepcopy(model.config), {}
+    for number, setting in enumerate(_small_numbers(config), start=1):
+        setting.write(config, setting.read(config) * (1 + number * _MARK))
+        marks[setting.read(config)] = setting
+    # Most modules copy their settings when they are built, so an empty model shows where each one goes.
+    with torch.device("meta"):
+        outline = dict(type(model)(config).named_modules())
+    with contextlib.ExitStack() as undo:
+        for name, module in model.named_modules():
+            for key, value in vars(outline.get(name, module)).items():
+                if isinstance(value, float) and value in marks and key in vars(module):
+                    undo.enter_context(replaced(module, key, value))
+        for value, setting in marks.items():
+            undo.callback(setting.write, model.config, setting.read(model.config))
+            setting.write(model.config, value)
+        yield marks
 
 
-def _candidates(config: Any, values: set[float], path: tuple[str, ...] = ()) -> Iterator[Setting]:
-    for key, value in vars(config).items():
+def _small_numbers(config: Any, path: tuple[str, ...] = ()) -> Iterator[Setting]:
+    for key, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
-            yield from _candidates(value, values, (*path, key))
-        elif isinstance(value, float) and value in values:
+            yield from _small_numbers(value, (*path, key))
+        elif isinstance(value, float) and 0 < value < LARGEST_EPSILON:
             yield Setting((*path, key))

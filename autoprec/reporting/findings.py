@@ -101,6 +101,17 @@ class InferenceFinding:
             return "Other inputs may go out of range. `autoprec export` can write a copy with a margin."
         return None
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "safe": self.verdict is Verdict.OK,
+            "verdict": self.verdict.value,
+            "output_error": self.error,
+            "tolerance": self.tolerance,
+            "same_top_predictions": self.same_top,
+            "largest_activation": self.peak,
+            "guilty_modules": list(self.guilty),
+        }
+
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
@@ -109,7 +120,8 @@ class Diagnosis:
     sample: str
     device: str
     findings: tuple[Finding, ...]
-    inference: InferenceFinding
+    # None where it could not be measured.
+    inference: InferenceFinding | None
 
     @property
     def conditions(self) -> str:
@@ -135,13 +147,5 @@ class Diagnosis:
             "device": self.device,
             "verdicts": {finding.dtype.value: finding.verdict.value for finding in self.findings},
             "formats": formats,
-            "fp16_inference": {
-                "safe": self.inference.verdict is Verdict.OK,
-                "verdict": self.inference.verdict.value,
-                "output_error": self.inference.error,
-                "tolerance": self.inference.tolerance,
-                "same_top_predictions": self.inference.same_top,
-                "largest_activation": self.inference.peak,
-                "guilty_modules": list(self.inference.guilty),
-            },
+            "fp16_inference": self.inference and self.inference.to_dict(),
         }

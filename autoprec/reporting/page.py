@@ -37,9 +37,10 @@ def run_page(history: History) -> str:
 
 
 def diagnosis_page(diagnosis: Diagnosis) -> str:
-    inference = diagnosis.inference
     cards = [_verdict(f"{finding.dtype}: {finding.verdict.value}", finding) for finding in diagnosis.findings]
-    parts = [tag("div", *cards, _verdict(inference.headline, inference, inference.advice), class_="cards verdicts")]
+    if inference := diagnosis.inference:
+        cards.append(_verdict(inference.headline, inference, inference.advice))
+    parts = [tag("div", *cards, class_="cards verdicts")]
     # The ranges are fp32's, and so the same in every plan.
     if first := next((finding.plan for finding in diagnosis.findings if finding.plan), None):
         parts += [_cards(range_facts(first)), *_ranges(first)]

@@ -44,9 +44,9 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
             f"{finding.dtype}: {finding.verdict.value}",
             *(f"  {x}" for x in _finding_lines(finding)),
         ]
-    inference = diagnosis.inference
-    remarks = [inference.explanation, *_guilty_lines(inference.guilty), *filter(None, [inference.advice])]
-    lines += ["", inference.headline, *(f"  {line}" for line in remarks)]
+    if inference := diagnosis.inference:
+        remarks = [inference.explanation, *_guilty_lines(inference.guilty), *filter(None, [inference.advice])]
+        lines += ["", inference.headline, *(f"  {line}" for line in remarks)]
     return "\n".join(map(printable, lines))
 
 

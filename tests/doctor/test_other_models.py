@@ -91,6 +91,12 @@ def test_a_vision_language_model_without_a_processor_is_measured_on_text(tmp_pat
     assert (status, "built-in text" in out, "on text alone" in err) == (0, True, True)
 
 
+def test_the_verdicts_on_training_stand_if_inference_cannot_be_measured(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(diagnosis, "check_inference", lambda *_: 1 / 0)
+    result = diagnosed(capsys, saved(cases.causal(num_hidden_layers=1), tmp_path))
+    assert (result["verdicts"]["fp16"], result["fp16_inference"]) == ("ok", None)
+
+
 def test_an_adapter_is_measured_on_its_base(tmp_path, capsys):
     base = saved(cases.causal(num_hidden_layers=1), tmp_path / "base")
     assert diagnosed(capsys, base)["fp16_inference"]["safe"]
@@ -104,13 +110,17 @@ def test_an_adapter_is_measured_on_its_base(tmp_path, capsys):
     assert all("down_proj" in name for name in result["formats"]["fp16"]["guilty_modules"])
 
 
-@pytest.mark.parametrize(("bits", "factor", "verdict"), [(4, 1, "ok"), (4, 1e5, "overflows"), (8, 1e5, "overflows")])
-def test_a_quantized_checkpoint_is_measured_under_a_new_adapter(bits, factor, verdict, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("bits", "factor", "verdicts"),
+    # An 8-bit layer returns its input's dtype, which beside fp32 norms is fp32.
+    [(4, 1, ("ok", "ok")), (4, 1e5, ("overflows", "overflows")), (8, 1e5, ("ok", "overflows"))],
+)
+def test_a_quantized_checkpoint_is_measured_under_a_new_adapter(bits, factor, verdicts, tmp_path, capsys):
     model = cases.causal(num_hidden_layers=1, hidden_size=64)
     for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj):
         layer.weight.data *= factor
     result = diagnosed(capsys, saved(cases.quantized(model, tmp_path / "whole", bits), tmp_path / "packed"))
-    assert result["verdicts"]["fp16"] == result["fp16_inference"]["verdict"] == verdict
+    assert (result["verdicts"]["fp16"], result["fp16_inference"]["verdict"]) == verdicts
     assert result["formats"]["fp16"]["plan_within_tolerance"]
 
 

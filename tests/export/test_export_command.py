@@ -17,10 +17,9 @@ TEXT = [{"input_ids": cases.batch()["input_ids"] % 26 + 4}]
 
 
 @pytest.fixture(autouse=True)
-def few_rows(monkeypatch, request):
-    if not request.node.get_closest_marker("pretrained"):
-        for name in ("BUILT_IN", "EXTREMES", "HELD_OUT"):
-            monkeypatch.setattr(job, name, getattr(job, name)[:2])
+def few_rows(monkeypatch):
+    for name in ("BUILT_IN", "EXTREMES", "HELD_OUT"):
+        monkeypatch.setattr(job, name, getattr(job, name)[:1])
 
 
 def small(**changes):
@@ -49,13 +48,23 @@ def test_the_folder_is_an_ordinary_one_that_is_right_in_fp16(tmp_path, capsys):
     (tmp_path / "rows.txt").write_text("a row of the user's own\n" * 4)
     status, said, progress = export(capsys, source, out, "--data", tmp_path / "rows.txt")
     assert status == 0
-    assert all(words in said for words in ("overflows in fp16", "on 3 rows not", "in fp32 ", "in fp16 ", "headroom"))
+    assert all(words in said for words in ("overflows in fp16", "on 2 rows not", "in fp32 ", "in fp16 ", "headroom"))
     assert "tracing the data flow" in progress
     assert sorted(os.listdir(out)) == sorted(os.listdir(source))
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert reloaded(out).generation_config.temperature == 0.5
     assert half_error(reloaded(out, dtype=torch.float16), model, TEXT) < 0.005
     assert half_error(reloaded(source).half(), model, TEXT) > 1
+
+
+def test_an_outlier_on_tokens_that_the_text_lacks_is_found(tmp_path, capsys):
+    model = overflowing()
+    # This tokenizer reads every word of the built-in text as token 3.
+    model.model.embed_tokens.weight.data[3] = 0
+    for part in (model, cases.tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    assert export(capsys, tmp_path / "model", tmp_path / "out")[0] == 0
+    assert half_error(reloaded(tmp_path / "out").half(), model, TEXT) < 0.005
 
 
 def test_a_safe_model_is_reported_as_safe_and_keeps_its_weights_and_dtype(tmp_path, capsys):
@@ -129,6 +138,15 @@ def test_nothing_is_overwritten_unasked_and_other_files_stay(tmp_path, capsys):
     assert (out / "config.json").read_text() == "mine"
     assert export(capsys, source, out, "--overwrite")[0] == 0
     assert set(os.listdir(out)) == {"notes.md", *os.listdir(source)}
+
+
+@pytest.mark.pretrained
+def test_flan_t5_small_is_right_in_plain_fp16(tmp_path, capsys):
+    name = "google/flan-t5-small"
+    assert export(capsys, name, tmp_path)[0] == 0
+    batch = tf.AutoTokenizer.from_pretrained(tmp_path)("Name a fruit.", text_target="A ripe pear.", return_tensors="pt")
+    original, published, exported = map(tf.AutoModelForSeq2SeqLM.from_pretrained, (name, name, tmp_path))
+    assert half_error(exported.half(), original, [batch]) < 0.01 < half_error(published.half(), original, [batch])
 
 
 def test_an_adapter_whose_base_has_moved_says_so(tmp_path, capsys):

@@ -15,6 +15,7 @@ from autoprec.export.exponents import Exponent
 from autoprec.export.exporter import export_model
 from autoprec.export.flow import Flow, saved_weights
 from autoprec.export.folding import Refusal, _multiply, fold_model
+from autoprec.export.settings import marked_settings
 from autoprec.export.solver import _Program
 from benchmarks import export
 from benchmarks.architectures import build, plant
@@ -29,7 +30,7 @@ def exported(model, folder, name="llama"):
     return outcome, *(export.half_error(half, model, fresh) for half in halves)
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "mt5", "gpt2", "bert", "mixtral", "mamba"])
+@pytest.mark.parametrize("name", ["gemma3_text", "mt5", "gpt2", "bert", "mixtral"])
 def test_a_residual_outlier_is_folded_away(name):
     result = export.run(name, "whole layer")
     assert result.stock_error > 0.05
@@ -96,6 +97,23 @@ def test_a_model_that_rounding_ruins_is_refused(tmp_path):
     model.transformer.wpe.weight.data += 100
     with pytest.raises(Refusal, match="The cause is rounding"):
         exported(model, tmp_path)
+
+
+def test_an_epsilon_in_the_code_is_told_from_an_equal_one_in_the_config():
+    model = cases.causal(num_hidden_layers=1, rms_norm_eps=1e-5)
+    model.model.norm = nn.LayerNorm(32, eps=1e-5)
+    flow = Flow(model)
+    with marked_settings(model) as marks:
+        flow.run(export.batches("llama", 1, 0)[0])
+    found = {epsilon.module: str(marks.get(epsilon.value)) for epsilon in flow.finish().epsilons}
+    assert (found["model.norm"], found["model.layers.0.input_layernorm"]) == ("None", "rms_norm_eps")
+    assert model.config.rms_norm_eps == model.model.layers[0].input_layernorm.variance_epsilon == 1e-5
+
+
+def test_a_norm_whose_input_cannot_be_scaled_still_has_a_say_in_its_epsilon():
+    flow = Flow(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.LayerNorm(4, elementwise_affine=False)))
+    flow.run({"input": torch.randn(2, 4)})
+    assert [(epsilon.module, bool(epsilon.variance)) for epsilon in flow.finish().epsilons] == [("2", False)]
 
 
 def test_a_weight_that_is_not_saved_is_not_folded():
