@@ -15,7 +15,14 @@ import transformers as tf
 from accelerate.state import AcceleratorState
 
 from autoprec import AutoPrec, AutoPrecTrainer
+from autoprec.planning.policy import Policy
+from autoprec.profiling.probe import Batch, Prober
+from autoprec.runtime.gradients import Gradients
+from autoprec.runtime.models import Models
+from autoprec.runtime.ranks import Ranks
+from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.rehearsal import rehearsal
+from autoprec.runtime.snapshot import Snapshots
 from benchmarks.instruments import gradient_error, gradients
 
 
@@ -65,6 +72,22 @@ def autoprec_errors(model, batches, exact=None, **config):
         errors.append(gradient_error(gradients(model), expected))
         assert engine.step()
     return errors, engine
+
+
+def reference_error(model, batch, exact):
+    """How far the gradients of autoprec's fp32 pass are from `exact`. A pass with another function is far off."""
+    device, found = next(model.parameters()).device, {}
+    models = Models(model, RunPrecision(device.type, Policy.FP16))
+    prober = Prober(models, Snapshots([model]), Ranks(device), Gradients(model.parameters()))
+    hooks = [
+        weight.register_post_accumulate_grad_hook(lambda weight, name=name: found.update({name: weight.grad.clone()}))
+        for name, weight in model.named_parameters()
+    ]
+    assert not prober.reference(Batch(lambda: loss_of(model, batch))).unverified
+    models.remove()
+    for hook in hooks:
+        hook.remove()
+    return gradient_error(found, exact)
 
 
 def assert_like_fp32(errors, tolerance=0.05):

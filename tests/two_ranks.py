@@ -18,7 +18,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import ProjectConfiguration
 from loops import errors, exact_steps, loop, outside_loss, own_loss, whole
 from support import arguments, assert_like_fp32, engine_for, events, fp32_gradients, logged, same_weights
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecError, AutoPrecPlugin, AutoPrecTrainer
 from benchmarks.instruments import gradient_error, gradients
@@ -205,7 +205,45 @@ def later_checks_agree(folder, sharded):
     assert_agree(accelerator.autoprec.state_dict())
 
 
+def one_rank_runs_out_of_memory_while_measuring(folder, sharded):
+    def gathering_loss(model, batch):
+        """As TRL's losses gather their metrics."""
+        loss = own_loss(model, batch)
+        dist.all_reduce(loss.detach().clone())
+        return loss
+
+    def full(*args):
+        if dist.get_rank() and engine.plan.gradient_error is None and next(failures, False):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def full_in_backward(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(full)
+
+    # Older versions of FSDP cannot go on after a pass that was cut short.
+    if sharded and not hasattr(FSDPModule, "reset_iter_state"):
+        return
+    # A second failure is in the leaner pass, after which the run goes on unverified.
+    for in_backward, times in ((False, 1), (True, 1), (False, 2)):
+        model, failures = cases.causal(), iter([True] * times)
+        norm = model.model.layers[1].input_layernorm
+        norm.register_forward_hook(full_in_backward if in_backward else full)
+        for part in (*model.model.layers, model) if sharded else ():
+            fully_shard(part)
+        wrapped = model if sharded else torch.nn.parallel.DistributedDataParallel(model)
+        engine = engine_for(wrapped, warmup_steps=1)
+        for batch, exact in zip(mine(CALM[:4]), exact_steps(cases.causal(), CALM[:4], 2), strict=True):
+            engine.backward(lambda batch=batch, wrapped=wrapped: gathering_loss(wrapped, batch))
+            assert gradient_error({name: whole(g) for name, g in gradients(model).items()}, exact) < 0.01
+            assert engine.step()
+        assert not dist.get_rank() or next(failures, None) is None
+        assert (engine.plan.gradient_error is not None) == (times == 1)
+        assert_agree(engine.state_dict())
+        engine.remove()
+
+
 SCENARIOS = [
+    one_rank_runs_out_of_memory_while_measuring,
     loop_with_an_overflow_on_one_rank,
     loop_with_a_bad_batch_on_one_rank,
     loop_resumes,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autoprec.planning.policy import FP16_MAX
 from autoprec.planning.profile import OUTPUT, RAISE, Profile, Site
 from autoprec.profiling.ledger import Ledger
 from autoprec.profiling.tracker import Call, Tracker
@@ -98,7 +99,8 @@ class Trace(TorchDispatchMode, Tracker):
         may_mask = not module.linear and module.peaks.get(site[1], 0.0) <= limit
         self._checks.append((site, self._ledger.add_extent(measured), limit, may_mask))
         # In place and unseen by autograd: this pass has no backward.
-        result.nan_to_num_(0.0, limit, -math.inf if may_mask else -limit)
+        # A kernel can have fp16's range inside whatever it returns, and bf16's largest would break all that follows.
+        result.nan_to_num_(0.0, FP16_MAX, -math.inf if may_mask else -FP16_MAX)
 
 
 def _fitting(value: Any) -> Any:

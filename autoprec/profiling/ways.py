@@ -14,7 +14,7 @@ from torch import nn
 from autoprec.profiling.agreement import is_out_of_memory
 from autoprec.profiling.narrow import NarrowModules
 from autoprec.profiling.tracker import Tracker, repeated_blocks
-from autoprec.runtime.models import Models
+from autoprec.runtime.models import Models, Role
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.snapshot import Snapshots
 from autoprec.runtime.tensors import HALVES
@@ -65,7 +65,7 @@ class Ways:
     def _run(self, attempt: Callable[[Way], T]) -> T:
         # fp32 activations are twice the run's own. Over a frozen base they would set the run's peak.
         lean = any(w.dtype in HALVES or not w.is_floating_point() for w in self.models.named_parameters().values())
-        offload, may_recompute, errors = False, True, []
+        offload, may_recompute, has_raised, errors = False, True, False, []
         while True:
             recompute = may_recompute and (lean or offload)
             blocks = repeated_blocks(self.models) if recompute else set()
@@ -77,9 +77,9 @@ class Ways:
                     raise
                 if is_out_of_memory(error):
                     offload = True
-                elif recompute:
-                    # Not all code can run under a checkpoint. That is ruled out before a module is blamed.
-                    may_recompute = False
+                elif recompute or not has_raised:
+                    # Before a module is blamed, chance is ruled out, and code that cannot run under a checkpoint.
+                    may_recompute, has_raised = not recompute, True
                 else:
                     errors.append(error)
                     may_recompute = True
@@ -96,7 +96,9 @@ class Ways:
 
     def _admit_narrow(self, way: Way) -> bool:
         names = [name for name in self.ranks.gather(way.raised_in) if name is not None]
-        return self.narrow.admit(self.models.modules[name] for name in names)
+        modules = {self.models.modules[name] for name in names}
+        # With a whole model in 16 bits, nothing would be verified.
+        return modules.isdisjoint(self.models.having(Role.TRAINED)) and self.narrow.admit(modules)
 
     def _can_try_again(self) -> bool:
         """Older versions of FSDP cannot be taken out of a pass that was cut short."""

@@ -100,9 +100,9 @@ def _like_destination(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return args
 
 
-def _only_moves(tensor: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+def _only_moves(tensor: Any, kwargs: dict[str, Any]) -> bool:
     """Offloading moves weights to their device and away again, and keeps the dtype that comes back."""
-    elsewhere = kwargs.get("device") not in (None, tensor.device)
+    elsewhere = isinstance(tensor, torch.Tensor) and kwargs.get("device") not in (None, tensor.device)
     return elsewhere and kwargs.get("dtype") in (None, tensor.dtype)
 
 

@@ -12,9 +12,11 @@ from support import (
     assert_like_fp32,
     autoprec_errors,
     engine_for,
+    fp32_gradients,
     in_fp32,
     logged,
     loss_of,
+    reference_error,
     same_weights,
     trained,
     trainer_for,
@@ -180,4 +182,7 @@ def test_a_finite_gradient_too_large_for_adam_is_a_bad_batch():
 
 
 def test_grouped_queries_give_the_same_reference():
-    assert_like_fp32(autoprec_errors(cases.causal(num_key_value_heads=1), CALM[:1], tolerance=0.002)[0], 0.002)
+    # With one key head, any order of repeating it would do.
+    model = cases.causal(num_attention_heads=4, num_key_value_heads=2)
+    assert reference_error(model, CALM[0], fp32_gradients(model, CALM[:1])) < 1e-5
+    assert_like_fp32(autoprec_errors(model, CALM[:1], tolerance=0.002)[0], 0.002)

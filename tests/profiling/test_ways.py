@@ -207,3 +207,25 @@ def test_a_mistake_in_the_model_is_raised_as_it_is(said):
     engine.backward(lambda: loss_of(model, BATCHES[0]))
     assert engine.step()
     assert "cannot run in fp32" not in said()
+
+
+def test_a_module_that_raises_once_is_not_taken_for_a_16_bit_kernel(tmp_path):
+    def fail_once(*args):
+        if next(failures, False):
+            raise OSError("the disk hiccuped")
+
+    model, failures = Small(through), iter([True])
+    model.inner[1].register_forward_hook(fail_once)
+    assert_verified(run("plain", model, BATCHES, tmp_path))
+
+
+def test_a_model_that_cannot_run_in_fp32_at_all_claims_nothing(tmp_path):
+    def in_its_own_forward(model, embeddings, ids):
+        return HalfProduct.apply(embeddings.half(), torch.eye(16).half())
+
+    model = Small(in_its_own_forward)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    engine, _ = FRONT_ENDS["plain"].run(Job(model, optimizer, BATCHES, 1, [], {"dtype": "fp16"}, tmp_path))
+    assert ["takes fp16 only" in event["message"] for event in events(tmp_path, "unverified")] == [True]
+    assert engine.plan.gradient_error is None
+    assert not events(tmp_path, "skip")

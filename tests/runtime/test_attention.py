@@ -8,7 +8,7 @@ import cases
 import pytest
 import torch
 from conformance.runs import EVERY, run
-from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of
+from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, reference_error
 from torch import nn
 from torch.nn.attention import flex_attention as flex
 from transformers import modeling_flash_attention_utils as flash
@@ -97,6 +97,7 @@ def test_the_stand_in_computes_what_flash_attention_does(call, monkeypatch):
 def test_what_sdpa_lacks_is_measured_and_widened(kind, overrides):
     batch = cases.batch(left_padding=3)
     exact, model = [fp32_gradients(MODELS[kind](), [batch])], on_flash(MODELS[kind]())
+    assert reference_error(model, batch, exact[0]) < 1e-5
     errors, engine = autoprec_errors(model, [batch], exact, overrides=overrides, warmup_steps=1)
     assert_like_fp32(errors, 0.01)
     assert engine.plan.gradient_error == pytest.approx(errors[0], rel=0.3)
@@ -143,7 +144,9 @@ def test_flex_attention_in_transformers_is_verified(eager_flex):
     batch = cases.batch(left_padding=3)
     settings = {"attn_logit_softcapping": 0.1, "sliding_window": 4}
     exact = [fp32_gradients(sharp("gemma2", **settings), [batch])]
-    errors, engine = autoprec_errors(sharp("gemma2", "flex_attention", **settings), [batch], exact, warmup_steps=1)
+    model = sharp("gemma2", "flex_attention", **settings)
+    assert reference_error(model, batch, exact[0]) < 1e-5
+    errors, engine = autoprec_errors(model, [batch], exact, warmup_steps=1)
     assert_like_fp32(errors, 0.01)
     assert engine.plan.gradient_error == pytest.approx(errors[0], rel=0.3)
 
