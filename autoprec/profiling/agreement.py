@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import traceback
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from autoprec.runtime.ranks import Ranks
 
 # How allocations fail outside the GPU's caching allocator.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+_KINDS = (AutoPrecError, RuntimeError, ValueError, TypeError, AssertionError)
 # The other operators of torch.distributed wait, or concern only two ranks.
 _COLLECTIVES = ("reduce", "gather", "scatter", "broadcast", "alltoall", "all_to_all", "barrier")
 
@@ -52,19 +52,19 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
         traceback.clear_frames(error.__traceback__)
     if not roll.has_failed and not roll.call(failed=own is not None):
         return
-    told = None if own is None else (is_out_of_memory(own), type(own).__name__, str(own))
+    told = None if own is None else (_kind(own), str(own))
     # More memory would not cure another error, so that one goes first.
-    chosen = min((one for one in ranks.gather(told) if one is not None), key=lambda one: one[0])
-    if own is not None and told == chosen:
+    kind, message = min(filter(None, ranks.gather(told)), key=lambda one: one[0] is torch.OutOfMemoryError)
+    if isinstance(own, kind) and told == (kind, message):
         raise own
-    raise _rebuilt(*chosen) from own
+    raise kind(message) from own
 
 
-def _rebuilt(out_of_memory: bool, name: str, message: str) -> Exception:
-    if out_of_memory:
-        return torch.OutOfMemoryError(message)
-    kind = AutoPrecError if name == AutoPrecError.__name__ else getattr(builtins, name, RuntimeError)
-    return RuntimeError(message) if issubclass(kind, UnicodeError) else kind(message)
+def _kind(error: Exception) -> type[Exception]:
+    """A class that every rank can raise, and for which all callers do what they do for `error`."""
+    if is_out_of_memory(error):
+        return torch.OutOfMemoryError
+    return next(kind for kind in (*_KINDS, Exception) if isinstance(error, kind))
 
 
 class _RollCall(TorchDispatchMode):

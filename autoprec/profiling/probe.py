@@ -14,7 +14,7 @@ from autoprec.errors import AutoPrecError
 from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.policy import Policy
 from autoprec.planning.profile import Profile, Site, merge_profiles
-from autoprec.profiling.agreement import failing_together
+from autoprec.profiling.agreement import failing_together, is_out_of_memory
 from autoprec.profiling.conditions import alike_in_any_dtype, true_fp32
 from autoprec.profiling.flex import dense_flex_attention
 from autoprec.profiling.meter import Meter
@@ -154,7 +154,7 @@ class Prober:
         # Under FSDP, a rank that has left its pass early would keep the others waiting.
         if self.models.sharded:
             return is_overflow_error(error)
-        return isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError | AutoPrecError)
+        return isinstance(error, Exception) and not (is_out_of_memory(error) or isinstance(error, AutoPrecError))
 
     def origin(self, batch: Batch) -> Origin | None:
         """Where this rank's infinity or NaN arises, for a batch that fails in fp32."""
