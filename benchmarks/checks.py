@@ -8,6 +8,7 @@ import functools
 import torch
 
 from autoprec.planning import schedule
+from autoprec.profiling import ledger, sketch
 from benchmarks import methods, output
 from benchmarks.estimate import A100, T4, at_full_size
 from benchmarks.kernels import Trace
@@ -27,6 +28,9 @@ def sentence(workload: Workload, device: str) -> str:
 
     def step_number(steps: int, rows: int, length: int) -> Trace:
         method.engine.load_state_dict({**state, "progress": {**state["progress"], "steps": steps}})
+        # What these hold depends on the batches that came before.
+        ledger._positions.cache_clear()
+        sketch._signs.cache_clear()
         return traced(method, resized(batch, rows, length))
 
     interval = state["progress"]["next_check"]

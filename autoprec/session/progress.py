@@ -81,6 +81,13 @@ class Progress:
     # Whether backward passes that cannot be replayed have to test the loss scale, until a step has passed.
     scale_in_doubt: bool = False
 
+    def renumber(self, steps: int) -> None:
+        """Take over a front end's count of steps, as when a Trainer trains again from 0. The schedule moves along."""
+        shift, self.steps = steps - self.steps, steps
+        self.next_check = max(self.next_check + shift, 1) if self.next_check else 0
+        self.last_check += shift
+        self.last_fault = -1 if shift else self.last_fault
+
     def count(self, outcome: Outcome) -> None:
         self.steps += 1
         self.skipped_steps += not outcome.applied

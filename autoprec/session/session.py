@@ -341,7 +341,8 @@ class Session:
         self.count_from(progress.steps)
 
     def count_from(self, steps: int) -> None:
-        self.progress.steps, self.journal.step = steps, steps + 1
+        self.progress.renumber(steps)
+        self.journal.step = steps + 1
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         if self.journal.active:

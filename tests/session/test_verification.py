@@ -67,6 +67,12 @@ def test_verify_every_sets_the_steps_that_are_checked(every, steps, tmp_path):
         assert event["error"] == pytest.approx(found.errors[event["step"]], rel=0.25)
 
 
+def test_checks_go_on_when_a_trainer_trains_again(tmp_path):
+    extra = {"autoprec": {"verify_every": 4, "warmup_steps": 1}}
+    trained(Regression(), cases.rows(batches(6)), tmp_path, extra=extra).train()
+    assert [event["step"] for event in events(tmp_path, "verify")] == [1, 5, 3]
+
+
 @pytest.mark.parametrize("value", [0, -3, 2.5, "often", True])
 def test_a_wrong_verify_every_is_explained(value):
     with pytest.raises(AutoPrecError, match="use auto, a number of steps, or None"):
