@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from unittest import mock
 
 import torch
 
@@ -28,10 +29,12 @@ def sentence(workload: Workload, device: str) -> str:
 
     def step_number(steps: int, rows: int, length: int) -> Trace:
         method.engine.load_state_dict({**state, "progress": {**state["progress"], "steps": steps}})
-        # What these hold depends on the batches that came before.
-        ledger._positions.cache_clear()
-        sketch._signs.cache_clear()
-        return traced(method, resized(batch, rows, length))
+        # Without their caches, every pass launches the same kernels, whatever came before it.
+        with (
+            mock.patch.object(ledger, "_positions", ledger._positions.__wrapped__),
+            mock.patch.object(sketch, "_signs", sketch._signs.__wrapped__),
+        ):
+            return traced(method, resized(batch, rows, length))
 
     interval = state["progress"]["next_check"]
     steady, watched, checked = (
