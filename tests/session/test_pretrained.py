@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import transformers as tf
+from conformance.runs import run
 from support import assert_like_fp32, engine_for, fp32_gradients, loss_of, stock_error, trainer_for
 
 from autoprec.runtime.rehearsal import rehearsal
@@ -46,3 +47,11 @@ def test_flan_t5_base_loaded_in_fp16_has_fp32s_loss(tmp_path, device):
     assert trainer_for(model, rows, tmp_path, device=device).evaluate()["eval_loss"] == pytest.approx(exact, rel=0.001)
     assert math.isfinite(stock)
     assert stock != pytest.approx(exact, rel=0.005)
+
+
+@pytest.mark.parametrize("front_end", ["autocast loop", "lightning"])
+def test_flan_t5_small_has_fp32s_gradients_in_unchanged_code(front_end, tmp_path):
+    name = "google/flan-t5-small"
+    found = run(front_end, Workload(name).load("cpu"), batches_for(name, 2), tmp_path, warmup_steps=1)
+    assert list(found.errors) == [1, 2]
+    assert_like_fp32(found.errors.values(), 0.02)
