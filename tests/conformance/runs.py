@@ -9,8 +9,9 @@ import torch
 from benchmarks.instruments import gradient_error, gradients
 from conformance.front_ends import FRONT_ENDS, Job
 
-EVERY = list(FRONT_ENDS)
-REPLAYING = [name for name, front_end in FRONT_ENDS.items() if front_end.replays_backward]
+# One for each way to drive a session. Lightning drives it as a plain loop does, and the other open loops as accelerate.
+EVERY = ["plain", "trainer", "own step", "accelerate"]
+REPLAYING = [name for name in EVERY if FRONT_ENDS[name].replays_backward]
 
 
 @dataclasses.dataclass
