@@ -55,12 +55,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
         # Under FSDP2 a model does not pass through `prepare_model`.
         for model in prepared if len(args) > 1 else [prepared]:
             if isinstance(model, nn.Module):
-                self._guard(model)
-        return prepared
-
-    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        prepared = super().prepare_model(model, *args, **kwargs)
-        self._guard(prepared)
+                self._take_in(model)
         return prepared
 
     @contextlib.contextmanager
@@ -104,6 +99,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     def free_memory(self, *objects: Any) -> Any:
         """Also ends the run: what is prepared next starts a new one."""
         self._session.until_removed.close()
+        self._session.helpers.remove()
         self._begin_run()
         return super().free_memory(*objects)
 
@@ -122,7 +118,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
         finally:
             self.scaler = scaler
 
-    def _guard(self, model: nn.Module) -> None:
+    def _take_in(self, model: nn.Module) -> None:
         session = self._session
         if model in self._guarded:
             return

@@ -76,7 +76,7 @@ class CallGuard(_Guard):
 
     @torch.compiler.disable
     def _enter(self, args: Any, kwargs: Any) -> tuple[Call, Any, Any] | None:
-        if not self._applies(args, kwargs):
+        if not self._applies(args, kwargs) or self.session.helpers.roster.guards(self.module):
             return None
         # The model may change its inputs in place.
         inputs, models = copied((args, kwargs)), self.session.models

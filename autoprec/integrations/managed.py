@@ -45,6 +45,7 @@ class ManagedAccelerator(Accelerator):
         self._check_distribution()
         self._session = Session(following(config, self.mixed_precision), self.device, folder, True, snapshot)
         self.native_amp, self.scaler = True, self._session.scaler
+        self._session.helpers.watch()
         if self.scaler_handler is not None:
             handler = self.scaler_handler
             scale = self._session.plan.loss_scale or handler.init_scale
@@ -57,7 +58,13 @@ class ManagedAccelerator(Accelerator):
             prepared: nn.Module = super().prepare_model(model, *args, **kwargs)
         finally:
             self.native_amp = True
+        self._take_in(prepared)
         return prepared
+
+    def _take_in(self, model: nn.Module) -> None:
+        """A Trainer's own model is in the run by now. Any other that it prepares is a teacher or a reward model."""
+        if self.mixed_precision != "no":
+            self._session.helpers.roster.add(model, prepared=True)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         optimizers = [

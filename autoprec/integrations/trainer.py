@@ -85,7 +85,9 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         session.start(training=True)
         session.audit()
         start, steps = session.tally, GuardedSteps(self, session)
-        with session.running(), self._true_logs(), replaced(self, "training_step", steps):
+        # A trainer may generate its batches, even before the first step.
+        generating = guard_generation(self.model, session)
+        with generating, session.running(), self._true_logs(), replaced(self, "training_step", steps):
             output = super()._inner_training_loop(*args, **kwargs)
         session.finish(start)
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec.integrations.calls import CallGuard, guard_generation
+from autoprec.integrations.calls import CallGuard
 from autoprec.profiling.probe import Batch
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import copied
@@ -41,7 +41,7 @@ class GuardedSteps:
             session.count_from(trainer.state.global_step)
         self._guard = CallGuard(model, session) if self._guards_calls else None
         guarded = self._guard or contextlib.nullcontext()
-        with guarded, guard_generation(model, session), intercepting_loss(trainer, self._loss):
+        with guarded, intercepting_loss(trainer, self._loss):
             loss: torch.Tensor = self._step(model, *args, **kwargs)
         if not session.can_replay:
             self._records, self._guards_calls = False, True

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from autoprec.errors import AutoPrecError, did_you_mean
 
-# Starts the names of a run's second and later models, as in "@1.encoder".
+# Starts the names of a run's second and later models, as in "@1.encoder" and "@AutoencoderKL.encoder".
 OTHER_MODEL = "@"
+# Stands in a plan for the arithmetic of the loss that lies outside every module.
+LOSS = "@loss"
 
 _PEFT_ROOT = re.compile(r"^base_model(\.model)?(\.|$)")
 _PEFT_INNER = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
@@ -25,6 +27,11 @@ def bare(name: str) -> str:
 def is_adapter(name: str) -> bool:
     """Whether the module is one that PEFT has added, such as a LoRA matrix."""
     return _ADAPTER.search(name) is not None
+
+
+def is_found(name: str) -> bool:
+    """Whether `name` is of the loss or of a helper that the run finds by itself, and so may not be known yet."""
+    return name.startswith(OTHER_MODEL) and not name[1:2].isdigit()
 
 
 def role(name: str) -> str:
@@ -59,13 +66,17 @@ def match_overrides(overrides: Mapping[str, str], names: Iterable[str], strict: 
     decided: dict[str, str] = {}
     for glob in sorted(overrides, key=lambda glob: len(glob.replace("*", ""))):
         hits = {name for name in names if _matches(name, glob)}
-        if strict and not hits:
+        if strict and not hits and not is_found(glob):
             raise AutoPrecError(f"the override {glob!r} matches no module.{_nearest_glob(glob, names)}")
-        decided.update({name: glob for name in names if not hits.isdisjoint(lineage(name))})
+        covered = [name for name in names if not hits.isdisjoint(lineage(name))]
+        decided.update({name: glob for name in covered if glob.startswith(OTHER_MODEL) or not is_found(name)})
     return decided
 
 
 def _matches(name: str, glob: str) -> bool:
+    if is_found(name):
+        # Only a glob that names it reaches into a helper which was never handed over.
+        return glob.startswith(OTHER_MODEL) and fnmatch.fnmatchcase(name, glob)
     own = name.partition(".")[2] if name.startswith(OTHER_MODEL) else name
     return any(fnmatch.fnmatchcase(spelling, glob) for spelling in (name, own, bare(own)))
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autoprec.planning.names import LOSS
 from autoprec.profiling.tracker import Tracker
 from autoprec.runtime.fp32 import computes, is_sharded
 from autoprec.runtime.tensors import floats, local
@@ -31,7 +32,7 @@ class Origin:
 
     def __str__(self) -> str:
         what = f"the gradient of `{self.operation}`" if self.in_backward else f"`{self.operation}`"
-        where = "the loss code" if self.module is None else self.module or "the model"
+        where = "the loss code" if self.module in (None, LOSS) else self.module or "the model"
         return f"{what} in {where}" + (f", at {', called from '.join(self.lines)}" if self.lines else "")
 
 

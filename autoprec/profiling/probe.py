@@ -127,7 +127,7 @@ class Prober:
     ) -> Trial:
         """`traced` notes the sites that run in fp16. With `costs`, the pass's kernels are added up too."""
         trace, raised = Trace(), None
-        meter = Meter(costs, self.models.named_parameters().values()) if costs else None
+        meter = Meter(costs, self.models.every_weight().values()) if costs else None
         try:
             with self._quietly(batch), self.models.trying(policies, measuring=True):
                 with meter.running() if meter else _NOTHING:
@@ -173,6 +173,11 @@ class Prober:
     def faults(self, batch: Batch, profile: Profile, policies: Mapping[str, Policy]) -> list[Site]:
         """The forward sites that overflow under `policies`, with dropout as in the run itself."""
         return self._union(self._traced(batch, policies, Trace(profile), dropout=True).faults())
+
+    def glance(self, batch: Batch) -> None:
+        """Run `batch` forward under the plan that is in force, and leave no trace of it."""
+        with self._quietly(batch), torch.no_grad() if self.models.sharded else _NOTHING:
+            batch.run()
 
     def watch(self, batch: Batch, tracker: Tracker) -> None:
         """Run `batch` forward for `tracker` to see, in fp32, where no precision can be at fault."""

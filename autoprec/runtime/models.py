@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import hashlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,16 +14,20 @@ import torch
 from torch import nn
 
 from autoprec.errors import AutoPrecError, did_you_mean
-from autoprec.planning.names import OTHER_MODEL, bare, is_adapter
+from autoprec.planning.names import LOSS, OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
-from autoprec.planning.policy import EVERYWHERE, PRODUCTS, Policy, fast_format
+from autoprec.planning.policy import EVERYWHERE, PRODUCTS, Policy, fast_format, width
 from autoprec.runtime import regions
 from autoprec.runtime.attention import set_stand_ins
+from autoprec.runtime.code import Code
+from autoprec.runtime.helpers import Helper
 from autoprec.runtime.linear import linear_kind
-from autoprec.runtime.resolver import is_collection
+from autoprec.runtime.trees import device_of, named_modules, unwrap
 
-# torch.compile and checkpoint wrappers come and go, so their part of a name is left out.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+__all__ = ["Models", "Role", "device_of", "named_modules", "unwrap"]
+
+# The models of every run in this process that has its plan in force. Two runs may share one, as in a GAN.
+IN_FORCE: weakref.WeakSet[Models] = weakref.WeakSet()
 
 
 class Role(enum.Enum):
@@ -33,39 +38,6 @@ class Role(enum.Enum):
     HELPER = "helper"
     # A reference copy of the first model, which follows that one's plan under its names.
     TWIN = "twin"
-
-
-def device_of(model: nn.Module) -> torch.device:
-    """Where the model's work runs. Under offload, that is not where its weights rest."""
-    for weight in model.parameters():
-        if weight.device.type not in ("cpu", "meta"):
-            return weight.device
-        # FSDP2's shards rest on the CPU, and their mesh names the accelerator.
-        if (mesh := getattr(weight, "device_mesh", None)) is not None and mesh.device_type != "cpu":
-            return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
-    # accelerate's hooks bring offloaded weights to a device for each call.
-    places = (getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in model.modules())
-    devices = (torch.device(place) for place in places if place is not None)
-    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside torch.compile and DDP."""
-    while True:
-        if "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
-        elif isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
-        else:
-            return model
-
-
-def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): module
-        for name, module in model.named_modules(prefix=prefix)
-        if module is model or not is_collection(module)
-    }
 
 
 class Models:
@@ -80,6 +52,13 @@ class Models:
         self.modules: dict[str, nn.Module] = {}
         self.names: dict[nn.Module, str] = {}
         self.policies: Mapping[str, Policy] = {}
+        # The arithmetic of a replayable loss that lies outside every module.
+        self.loss = Code()
+        # How many plans are on trial, one inside the other.
+        self.trials = 0
+        # Held weakly, so that a script can free an encoder that it has finished with.
+        self._helpers: weakref.WeakKeyDictionary[Helper, None] = weakref.WeakKeyDictionary()
+        self._by_module: weakref.WeakKeyDictionary[nn.Module, Policy] = weakref.WeakKeyDictionary()
         # The open blocks of `rehearsal`, outermost first.
         self._blocks: list[contextlib.ExitStack] = []
         if model is not None:
@@ -100,6 +79,32 @@ class Models:
         self._given.setdefault(unwrap(model), role)
         self._roles.setdefault(unwrap(model), role or Role.HELPER)
         self.scan()
+
+    def add_helper(self, helper: Helper) -> None:
+        """Take in a helper: one of the `roots`, or a model that was never handed over."""
+        self._helpers[helper] = None
+
+    def drop_helper(self, helper: Helper) -> None:
+        del self._helpers[helper]
+        if helper.root not in self._roles:
+            self._give_up(helper.root)
+        self.scan()
+
+    @property
+    def helpers(self) -> list[Helper]:
+        return list(self._helpers)
+
+    def has(self, model: nn.Module) -> bool:
+        return model in self._everyone()
+
+    def every_weight(self) -> dict[str, nn.Parameter]:
+        """`named_parameters`, and those of the helpers in the passes which the run measures."""
+        found = [helper for helper in self._helpers if helper.in_step]
+        return {**{k: w for one in found for k, w in one.root.named_parameters(one.prefix)}, **self.named_parameters()}
+
+    def every_module(self) -> dict[str, nn.Module]:
+        """`modules`, and those of the helpers that are called outside the passes which the run measures."""
+        return {**{name: one for helper in self._helpers for name, one in helper.named().items()}, **self.modules}
 
     def assign_roles(self, held: Iterable[torch.Tensor]) -> None:
         """A model is trained if it has a weight that is `held` by an optimizer, or failing that a trainable one."""
@@ -132,10 +137,17 @@ class Models:
 
     def scan(self) -> None:
         """Read the module trees again, which the user may have changed."""
-        self.modules = {}
-        for root, prefix in self.prefixes.items():
+        self.modules, prefixes = {}, self.prefixes
+        for root, prefix in prefixes.items():
             self.modules.update(named_modules(root, prefix))
         self.names = {module: name for name, module in self.modules.items()}
+        others: dict[str, nn.Module] = {LOSS: self.loss}
+        for helper in self._helpers:
+            helper.prefix = prefixes.get(helper.root, helper.prefix)
+            others.update(helper.named() if helper.in_step or helper.root in prefixes else {})
+        for name, module in others.items():
+            if self.names.setdefault(module, name) == name:
+                self.modules[name] = module
         innermost = self._innermost()
         for twin in self.having(Role.TWIN):
             for name, module in named_modules(twin).items():
@@ -163,14 +175,18 @@ class Models:
             # The backward pass of the step under way needs the new plan's conditions too.
             self._blocks[0].enter_context(regions.conditions(self.precision))
         by_module = {module: policies[name] for module, name in self.names.items() if name in policies}
-        for model in self.all:
-            regions.install(model, by_module, self.precision, briefly)
-        everywhere = self.precision.measuring or self.precision.fast is Policy.FP32
-        set_stand_ins(self.names, lambda module: everywhere or by_module.get(module) in (Policy.FP32, Policy.CENTRED))
+        for helper in self._helpers:
+            by_module.update({one: policies[name] for name, one in helper.named().items() if name in policies})
+        self._by_module = weakref.WeakKeyDictionary(by_module)
+        self.loss.wide = self.loss in by_module
+        IN_FORCE.add(self)
+        for model in self._everyone():
+            self._install(model, briefly)
 
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
         before, precision = self.policies, self.precision
+        self.trials += 1
         try:
             self.precision = dataclasses.replace(precision, **changes)
             self.apply(policies, briefly=True)
@@ -178,13 +194,13 @@ class Models:
             with regions.conditions(self.precision) if policies else contextlib.nullcontext():
                 yield
         finally:
-            self.precision = precision
+            self.precision, self.trials = precision, self.trials - 1
             self.apply(before)
 
     def remove(self) -> None:
-        for model in self.all:
-            regions.remove(model)
-        set_stand_ins(self.names, lambda module: False)
+        IN_FORCE.discard(self)
+        for model in self._everyone():
+            self._give_up(model)
 
     def autocast(self) -> torch.autocast:
         return regions.autocast(self.precision, self.precision.fast)
@@ -243,6 +259,42 @@ class Models:
             return plan
         layers = [dataclasses.replace(x, module=innermost.get(bare(x.module), x.module)) for x in plan.layers]
         return dataclasses.replace(plan, entries=tuple(entries.values()), layers=tuple(layers))
+
+    def _everyone(self) -> list[nn.Module]:
+        """The run's own models come last, so that theirs are the regions on a layer which a helper shares."""
+        return [helper.root for helper in self._helpers if helper.root not in self._roles] + self.all
+
+    def _install(self, model: nn.Module, briefly: bool) -> None:
+        """A model that is trained in one run and helps in another gets the widest of their policies."""
+        others = [run for run in IN_FORCE if run is not self and run.has(model)]
+        # A second run that trains the same model replaces the first.
+        runs = [self, *(run for run in others if not (model in run._roles and model in self._roles))]
+        helpers = [helper for run in runs for helper in run._helpers if helper.root is model]
+        owner = self if self.precision.is_reference else next((run for run in runs if model in run._roles), None)
+        precision = owner.precision if owner else helpers[0].under(self.precision)
+        policies: dict[nn.Module, Policy] = {}
+        members = {*model.modules(), *(part for helper in helpers for part in helper.parts.values())}
+        for run in () if self.precision.is_reference else runs:
+            for module, policy in run._by_module.items():
+                old = policies.get(module)
+                if module in members and (old is None or width(policy, precision.fast) > width(old, precision.fast)):
+                    policies[module] = policy
+        for helper in helpers:
+            helper.follow(policies, precision)
+        if owner or policies or helpers[0].prepared:
+            regions.install(model, policies, precision, briefly)
+        else:
+            regions.remove(model)
+        everywhere = self.precision.measuring or precision.fast is Policy.FP32
+        set_stand_ins(model.modules(), lambda one: everywhere or policies.get(one) in (Policy.FP32, Policy.CENTRED))
+
+    def _give_up(self, model: nn.Module) -> None:
+        """Leave `model` to the other runs that it is part of, if there are any."""
+        regions.remove(model)
+        set_stand_ins(model.modules(), lambda module: False)
+        for run in IN_FORCE:
+            if run is not self and run.has(model) and not (model in run._roles and model in self._roles):
+                run._install(model, briefly=False)
 
     def _innermost(self) -> dict[str, str]:
         """For each bare name, the module that does its work: a PEFT layer's base layer, say."""

@@ -38,6 +38,11 @@ class RunPrecision:
     # Whether a 16-bit run's plan puts any module in fp32.
     has_fp32_modules: bool = False
 
+    @property
+    def is_reference(self) -> bool:
+        """Whether this is a pass in fp32 throughout, as opposed to a run that has asked for fp32."""
+        return self.measuring and self.fast is Policy.FP32
+
 
 @dataclasses.dataclass(frozen=True)
 class RegionSpec:

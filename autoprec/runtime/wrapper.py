@@ -49,8 +49,13 @@ class Wrapper:
         return vars(self.module).get(self.slot) is self and not bypassed
 
     def remove(self) -> None:
-        """Take this wrapper off, unless something else has wrapped it since."""
-        if vars(self.module).get(self.slot) is not self:
+        """Take this wrapper off, unless another library has wrapped it since."""
+        outer = vars(self.module).get(self.slot)
+        if outer is not self:
+            while isinstance(outer, Wrapper) and outer.inner is not self:
+                outer = outer.inner
+            if isinstance(outer, Wrapper):
+                outer.inner = self.inner
             return
         if self.inner is None:
             del vars(self.module)[self.slot]

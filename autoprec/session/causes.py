@@ -12,6 +12,7 @@ from autoprec.errors import name_some
 from autoprec.profiling.origin import Origin
 from autoprec.profiling.probe import Batch, Prober
 from autoprec.profiling.tracker import Call, Tracker
+from autoprec.runtime.code import Code
 from autoprec.runtime.models import Models
 from autoprec.runtime.tensors import floats, local, to_host
 
@@ -80,7 +81,7 @@ def without_labels(inputs: Mapping[str, Any]) -> str | None:
 def broken_weights(models: Models) -> str | None:
     weights = {
         name: stored
-        for name, weight in models.named_parameters().items()
+        for name, weight in models.every_weight().items()
         # Packed 4-bit weights may be stored under a floating-point dtype.
         if not weight.is_meta and getattr(weight, "quant_state", None) is None
         for stored in floats(local(weight.detach()))
@@ -128,7 +129,8 @@ class _Inputs(Tracker):
         self.inputs: dict[str, Any] = {}
 
     def entered(self, call: Call) -> None:
-        if len(self.stack) == 1 and not self.inputs:
+        outermost = [one for one in self.stack if not isinstance(one.module, Code)][:1]
+        if outermost and outermost[0] is call and not self.inputs:
             names = list(inspect.signature(type(call.module).forward).parameters)[1:]
             names += [f"argument {index}" for index in range(len(names), len(call.args))]
             self.inputs = {**dict(zip(names, call.args, strict=False)), **call.kwargs}

@@ -11,7 +11,7 @@ from torch import nn
 from autoprec.config import AutoPrecConfig
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
-from autoprec.planning.names import OTHER_MODEL, match_overrides
+from autoprec.planning.names import OTHER_MODEL, is_found, match_overrides
 from autoprec.planning.plan import ModelId, Plan
 from autoprec.planning.planner import with_overrides
 from autoprec.planning.policy import EVERYWHERE, Policy
@@ -41,7 +41,7 @@ class Placement:
         strict, overrides = training or models.first_is_certain, self._config.overrides
         plan = models.adopt(self._following(plan, models, strict))
         self._prefixes = models.prefixes
-        plan = with_overrides(plan, match_overrides(overrides, models.modules, strict), overrides)
+        plan = with_overrides(plan, match_overrides(overrides, models.every_module(), strict), overrides)
         if self._hardware.runs_bf16 or Policy.BF16 not in plan.policies.values():
             return plan
         message = f"{self._hardware.name} only emulates bf16, so the modules set to bf16 get its range from fp32."
@@ -52,8 +52,11 @@ class Placement:
     def _following(self, plan: Plan, models: Models, strict: bool) -> Plan:
         """`plan` after a change in the order of the models."""
         first, prefixes = models.roots[0], models.prefixes
-        if plan is self.first_plan:
-            return self._start_for(models, strict)
+        if not self._prefixes and plan.model is self.first_plan.model:
+            start = self._start_for(models, strict)
+            # Helpers may have been called before there was a model.
+            found = [entry for entry in plan.entries if is_found(entry.module)]
+            return start if plan is self.first_plan else start.widened(found)
         moves = {old: prefixes[model] for model, old in self._prefixes.items() if prefixes[model] != old}
         if not moves and not (strict and self._withheld):
             return plan

@@ -33,6 +33,7 @@ from autoprec.session import causes, shipping, state
 from autoprec.session.audit import Audit
 from autoprec.session.call import Call, attempt
 from autoprec.session.diagnosis import cure_exception
+from autoprec.session.helpers import Helpers
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
 from autoprec.session.placement import Placement
@@ -88,6 +89,7 @@ class Session:
         self._tools = Tools(config, self.journal, prober, self._tuner, self.scale)
         self._audit = Audit(prober, self.journal)
         self._verifier = Verifier(self._tools, self._audit)
+        self.helpers = Helpers(self._tools, planner, self._placement, lambda: self._verifier.is_due)
         self._step = Step(self._tools)
         # The step that has just closed, while further optimizers may still follow its verdict.
         self._closed: Step | None = None
@@ -115,6 +117,7 @@ class Session:
 
     def add(self, model: nn.Module, role: Role | None = None) -> None:
         """Take in a model, or a wrapper around one. Without a `role`, it is trained if an optimizer holds it."""
+        self.helpers.roster.give_up(model)
         self.models.add(model, role)
         self._checked_weights = None
 
@@ -125,6 +128,7 @@ class Session:
             optimizer = optimizer.optimizer
         if is_new := optimizer not in self.gradients.optimizers:
             self.gradients.add_optimizer(optimizer)
+            self.helpers.watch()
         return is_new
 
     def start(self, training: bool) -> None:
@@ -141,9 +145,10 @@ class Session:
                 protection.remove()
         if training:
             master.upcast(self.gradients.weights, self.gradients.optimizers)
+            self.helpers.watch()
         for model in self.models.all:
             master.upcast_statistics(model)
-        self._tools.prober.snapshots.watch(self.models.all)
+        self.helpers.roster.refresh()
         self.place_plan(training=training)
         self.models.apply(self.plan.policies)
         shipping.put_savers_on(self.models, self._tuner)
@@ -171,6 +176,7 @@ class Session:
         self._audit.remove_repairs()
         for model in self.models.all:
             shipping.take_savers_off(model, self._tuner)
+        self.helpers.remove()
         self.models.remove()
 
     # A step.
@@ -188,6 +194,7 @@ class Session:
 
     def forward(self, batch: Batch, every_leaf: bool = False) -> torch.Tensor:
         """The batch's loss, from a pass that can be replayed. With `every_leaf`, inputs get true gradients too."""
+        batch = self.helpers.around(batch)
         self._begin(batch, None, lambda: LossKind.THE_RUNS)
 
         def mend(problem: torch.Tensor | Exception) -> bool:
@@ -251,6 +258,7 @@ class Session:
         self._closed, self._step, self.tally = step, Step(self._tools), self.tally.with_step(outcome)
         journal.record_step(outcome, self.scale.get_scale())
         progress.count(outcome)
+        self.helpers.count_step()
         if outcome.applied:
             self.scale.count_good_step()
         if progress.consecutive_skips >= self.config.max_consecutive_skips:
@@ -273,6 +281,7 @@ class Session:
 
     def finish(self, start: Tally) -> None:
         """At the end of a run that began when the tally was `start`."""
+        self.helpers.finish()
         run = self.tally.since(start)
         if self.outcome and run.steps and not run.applied:
             raise self.journal.stop(f"no step changed the weights. The last time, {self.outcome.cause}")
@@ -304,6 +313,7 @@ class Session:
         if verify or (verify is None and (not self.progress.profiled or (first and self.progress.warmup_left))):
             if broken := causes.broken_weights(self.models):
                 raise self.journal.stop(broken)
+            self.helpers.scout(batch.forward_only(), call, call.tools)
             call.profile(outputs_too=bool(verify))
         return call
 
@@ -314,6 +324,8 @@ class Session:
     def end_call(self, call: Call, outputs: Any, again: Callable[[], Any]) -> Any:
         """The pass's `outputs`, or those of `again` under a wider plan. They may be the pass's exception."""
         outputs, cause = call.finish(outputs, again)
+        if not self.gradients.optimizers:
+            self.helpers.count_step()
         if cause and call.training:
             self._step.call_failed(cause, call.tools)
         elif cause and self.config.on_bad_batch == "raise":
@@ -324,7 +336,7 @@ class Session:
 
     def infer(self, run: Callable[[], Any], probe: Batch | None = None, together: bool = True) -> Any:
         """The outputs of `run`, from a replay under a wider plan if they overflowed."""
-        with self.models.rehearsal():
+        with self.models.rehearsal(), self.helpers.in_pass():
             return self.end_call(self.begin_call(probe or Batch(run), together=together), attempt(run), run)
 
     # State.
@@ -373,6 +385,7 @@ class Session:
         if not self._step.begun or self._checked_weights is None:
             self._check_over()
         self._step.begun = True
+        self.helpers.scout(batch, key, self._tools)
         self._verifier.before_forward(batch, key, loss)
         self._tools.prober.watch_once(batch)
 

@@ -1,0 +1,101 @@
+"""`Code`: arithmetic outside every module, such as a loss, as one more thing that a plan can put in fp32."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from autoprec.runtime.tensors import HALVES, cast
+from autoprec.runtime.wrapper import Wrapper
+
+_FUNCTIONAL = ("torch.nn.functional", "torch.functional", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+class Code(nn.Module):
+    """Stands for a function's own arithmetic, so that profiles and plans can treat it as a module."""
+
+    wide = False
+
+    def forward(self, function: Callable[[], Any], callees: Callable[[], Iterable[nn.Module]], device_type: str) -> Any:
+        """Run `function`. If that is in fp32, the `callees` still compute in the format that they did."""
+        if not self.wide:
+            return function()
+        ambient = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        mode = _WideOperations()
+        with contextlib.ExitStack() as stack:
+            for module in callees():
+                stack.enter_context(_Callee(module, mode, device_type, ambient))
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+            stack.enter_context(mode)
+            return function()
+
+
+class _WideOperations(TorchFunctionMode):
+    """Upcasts the operands of each operation. With autocast off, a 16-bit target or weight would otherwise clash."""
+
+    paused = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self.paused:
+            return func(*args, **kwargs)
+        if func is torch.Tensor.__setitem__ and isinstance(args[2], torch.Tensor) and args[0].dtype in HALVES:
+            args = (*args[:2], cast(args[2], args[0].dtype, only=(torch.float32,)))
+        if not _makes_values(func) or kwargs.get("inplace") or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        # The code may have an autocast block of its own.
+        with torch._C._DisableAutocast():
+            return func(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+
+
+class _Callee(Wrapper):
+    """Takes a module that wide code calls out of that code's precision, for the length of the call."""
+
+    def __init__(self, module: nn.Module, mode: _WideOperations, device_type: str, ambient: torch.dtype | None) -> None:
+        super().__init__(module, "_call_impl")
+        self._mode, self._device_type, self._ambient = mode, device_type, ambient
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = self._mode
+        if torch.compiler.is_compiling() or mode.paused:
+            return self.call_inner(*args, **kwargs)
+        mode.paused = True
+        try:
+            with self._autocast():
+                return cast(self.call_inner(*args, **kwargs), torch.float32)
+        finally:
+            mode.paused = False
+
+    def _autocast(self) -> Any:
+        if torch.is_autocast_enabled(self._device_type):
+            return contextlib.nullcontext()
+        # 16-bit weights may now be handed fp32 inputs.
+        dtype = self._ambient or next((w.dtype for w in self.module.parameters() if w.dtype in HALVES), None)
+        return torch.autocast(self._device_type, dtype, cache_enabled=False) if dtype else contextlib.nullcontext()
+
+
+def _makes_values(func: Any) -> bool:
+    """Whether `func` computes new tensors, as opposed to views, changes in place, or facts about a tensor."""
+    name = getattr(func, "__name__", "")
+    if getattr(func, "__module__", None) in _FUNCTIONAL and not name.endswith("_"):
+        return True
+    if name.startswith("__"):
+        # As in `__matmul__` and `__rsub__`.
+        return _is_arithmetic(name.strip("_").removeprefix("r").replace("truediv", "div"))
+    return _is_arithmetic(name)
+
+
+@functools.cache
+def _is_arithmetic(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and not name.endswith("_") else None
+    if packet is None or not hasattr(packet, "overloads"):
+        return False
+    schemas = [getattr(packet, overload) for overload in packet.overloads()]
+    gives_tensors = any("Tensor" in str(one.type) for schema in schemas for one in schema._schema.returns)
+    return gives_tensors and name not in ("type_as", "cpu", "cuda") and not any(one.is_view for one in schemas)

@@ -1,0 +1,134 @@
+"""`Helper`: a model that runs in the step without being trained, and the precision that is in force on it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoprec.planning.names import OTHER_MODEL
+from autoprec.planning.policy import EVERYWHERE, FORMATS, Policy
+from autoprec.runtime import regions
+from autoprec.runtime.code import Code
+from autoprec.runtime.tensors import DTYPES, HALVES, map_tensors
+from autoprec.runtime.trees import device_of, named_modules, unwrap
+
+_OUTPUT = "(output)"
+
+
+class Exit(nn.Module):
+    """Rounds what a widened helper returns to the dtype that its caller has always got.
+
+    To a plan this is a module like any other, so it gets an entry, and stops rounding, if the values do not fit.
+    """
+
+    wide = False
+
+    def forward(self, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+        return (
+            tensor if dtype is None or self.wide or tensor.dtype not in (torch.float32, *HALVES) else tensor.to(dtype)
+        )
+
+
+class Helper:
+    """Until the plan has an entry for it, nothing is put on it that could change its results.
+
+    A `prepared` one always runs under autocast and returns fp32, as accelerate would have it.
+    """
+
+    def __init__(self, root: nn.Module, prefix: str, run: regions.RunPrecision, prepared: bool) -> None:
+        self.root, self.prefix, self.prepared = root, prefix, prepared
+        self.device = device_of(root)
+        # The dtype in which it computes without autocast, if that has 16 bits.
+        self.own_dtype = half_dtype(root)
+        # The format in which its caller runs it, where that need not be the run's.
+        self._format: Policy | None = None
+        self._called = False
+        self.precision = self.under(run)
+        # Whether it is called inside a pass that the run measures, and so is part of the run's profiles.
+        self.in_step = False
+        self.widened = False
+        self.members = set(root.modules())
+        # By their names inside the helper: an exit for each way in, and the code of each method that is one.
+        self.parts: dict[str, Exit | Code] = {}
+        self._names = {module: name for name, module in named_modules(root).items()}
+
+    def __str__(self) -> str:
+        return type(self.root).__name__
+
+    def named(self) -> dict[str, nn.Module]:
+        """Its modules and parts, by their names in a plan."""
+        inside = {**named_modules(self.root), **self.parts}
+        return {_joined(self.prefix, name): module for name, module in inside.items()}
+
+    def way_in(self, module: nn.Module, method: str | None) -> tuple[str, Exit, Code | None]:
+        """For a module that is called from outside, or a method of one: its name inside the helper and its parts."""
+        name = _joined(self._names.get(unwrap(module), ""), method or "")
+        way_out: Any = self.parts.setdefault(_joined(name, _OUTPUT), Exit())
+        code: Any = self.parts.setdefault(name, Code()) if method else None
+        return name, way_out, code
+
+    def has(self, name: str, within: str = "") -> bool:
+        """Whether a plan's `name` is that of one of its modules, or with `within` of that one or one inside it."""
+        start = _joined(self.prefix, within)
+        return f"{name}.".startswith(f"{start}.") if start else not name.startswith((OTHER_MODEL, EVERYWHERE))
+
+    @property
+    def is_training(self) -> bool:
+        return self.root.training
+
+    def under(self, run: regions.RunPrecision) -> regions.RunPrecision:
+        """The precision of a `run` as it holds for this helper."""
+        own = dataclasses.replace(run, device_type=self.device.type, fp32_outputs=self.prepared)
+        return own if self._format is None else dataclasses.replace(own, fast=self._format, requested=None)
+
+    def note_format(self, run: regions.RunPrecision) -> bool:
+        """Learn from its first call in which format its caller runs it. True if that is not the `run`'s own."""
+        if self._called or self.prepared:
+            return False
+        self._called, ambient = True, autocast_dtype(self.device.type)
+        if ambient is not DTYPES[run.fast]:
+            self._format = next((one for one in FORMATS if DTYPES[one] is (ambient or self.own_dtype)), None)
+        return self._format is not None
+
+    def follow(self, policies: Mapping[nn.Module, Policy], precision: regions.RunPrecision) -> None:
+        """Take note of what has been put in force on its modules, and put it in force on its parts."""
+        # The regions of a prepared one widen the modules whose weights are in the other 16-bit format.
+        foreign = self.prepared and self.own_dtype not in (None, DTYPES[precision.fast])
+        self.precision, self.widened = precision, bool(policies) or foreign
+        for part in self.parts.values():
+            part.wide = part in policies
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Surrounds a call from outside. In a widened helper, fp32 values meet 16-bit weights, which needs autocast."""
+        if not self.widened:
+            yield
+            return
+        with regions.conditions(self.precision), regions.autocast(self.precision, self.precision.fast):
+            yield
+
+    def leave(self, outputs: Any, way_out: Exit, rounds: bool) -> Any:
+        """`outputs` as the caller gets them. Under autocast, the caller can use any dtype."""
+        dtype = self.own_dtype if rounds and self.widened and not autocast_dtype(self.device.type) else None
+        dtype = None if self.precision.is_reference else dtype
+        return map_tensors(lambda x: way_out.forward(x, dtype) if x.ndim and x.is_floating_point() else x, outputs)
+
+
+def half_dtype(module: nn.Module) -> torch.dtype | None:
+    """The 16-bit dtype that most of the module's 16-bit weights have."""
+    counts = Counter(weight.dtype for weight in module.parameters() if weight.dtype in HALVES)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))

@@ -1,0 +1,62 @@
+"""Finding one's way in a tree of modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from autoprec.runtime.resolver import is_collection
+
+# torch.compile and checkpoint wrappers come and go, so their part of a name is left out.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's work runs. Under offload, that is not where its weights rest."""
+    for weight in model.parameters():
+        if weight.device.type not in ("cpu", "meta"):
+            return weight.device
+        # FSDP2's shards rest on the CPU, and their mesh names the accelerator.
+        if (mesh := getattr(weight, "device_mesh", None)) is not None and mesh.device_type != "cpu":
+            return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+    # accelerate's hooks bring offloaded weights to a device for each call.
+    places = (getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in model.modules())
+    devices = (torch.device(place) for place in places if place is not None)
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile and DDP."""
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        else:
+            return model
+
+
+def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPERS): module
+        for name, module in model.named_modules(prefix=prefix)
+        if module is model or not is_collection(module)
+    }
+
+
+def is_entry_point(module: nn.Module, model: nn.Module) -> bool:
+    """Whether `module` is `model`, or what transformers counts as a model in it: an encoder, backbone or tower."""
+    return module is model or hasattr(type(module), "main_input_name")
+
+
+def outer_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules with weights that code outside `model` is likely to call: itself, its children and sub-models."""
+
+    def children(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            yield from children(child) if is_collection(child) else [child]
+
+    found = dict.fromkeys([*(one for one in model.modules() if is_entry_point(one, model)), *children(model)])
+    return [module for module in found if next(module.parameters(), None) is not None]

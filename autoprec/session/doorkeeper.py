@@ -1,0 +1,104 @@
+"""`Doorkeeper`: deciding, for each call that comes to a helper's door, who checks it and whether it is measured."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from autoprec.planning.planner import Planner
+from autoprec.runtime.snapshot import Snapshots
+from autoprec.session import lookout
+from autoprec.session.doors import Door, GuardedHelper, for_this_thread, in_backward, is_measuring, this_thread
+from autoprec.session.helper_call import HelperCall
+from autoprec.session.roster import only_helps
+from autoprec.session.tools import Tools
+
+
+class Doorkeeper:
+    """A helper inside a replayable pass is measured and replayed with that pass. Any other call is a `HelperCall`."""
+
+    def __init__(self, tools: Tools, planner: Planner, is_due: Callable[[], bool]) -> None:
+        self._tools, self._models, self._planner, self._is_due = tools, tools.models, planner, is_due
+
+    def through(self, door: Door, args: Any, kwargs: Any) -> Any:
+        helper, thread = door.helper, this_thread
+        if self._is_another_runs(helper):
+            return door.call_inner(*args, **kwargs)
+        if is_measuring() or in_backward() or not door.in_16_bits:
+            return door.run(args, kwargs)
+        if helper.note_format(self._models.precision):
+            self._models.apply(self._models.policies)
+        if not door.is_method and any(watcher.models is self._models for watcher in lookout.watchers()):
+            self._look_for_method(helper)
+        if thread.scouting is not None:
+            if not helper.in_step:
+                thread.scouting.callback(Snapshots([helper.root]).state())
+            helper.in_step = True
+        if self._is_checked_elsewhere(door):
+            return door.run(args, kwargs)
+        call = self._call(door, args, kwargs)
+        with for_this_thread(run=None):
+            if self._is_time_to_measure(door):
+                self._measure(door, call)
+            return call.outputs()
+
+    def _is_another_runs(self, helper: GuardedHelper) -> bool:
+        """Whether a run that has the helper too, or is about to find it, deals with this call."""
+        watching = [watcher.models for watcher in lookout.watchers()]
+        if (run := this_thread.run) is not None:
+            return run is not self._models and (run in watching or run.has(helper.root))
+        return bool(watching) and not is_measuring() and not watching[0].has(helper.root)
+
+    def _is_checked_elsewhere(self, door: Door) -> bool:
+        helper, thread = door.helper, this_thread
+        if thread.scouting is not None:
+            return True
+        if thread.peaks is not None and thread.run is None:
+            # By the door of a method.
+            return True
+        if thread.peaks is not None and thread.run is self._models and helper.in_step and not self._is_new(door):
+            return True
+        # The front end guards the calls of a model that it was handed, as long as that is no mere helper.
+        own = door.module is helper.root and not door.is_method and helper.root in self._models.all
+        return own and not only_helps(helper.root, self._tools)
+
+    def _is_new(self, door: Door) -> bool:
+        """Whether nothing behind `door` has been held against fp32, in this run or in the one that made its plan."""
+        if not door.is_known:
+            name = "" if door.is_method else door.name
+            measured = any(door.helper.has(layer.module, name) for layer in self._tools.tuner.plan.layers)
+            door.is_known = measured or not self._tools.config.warmup_steps
+        return not door.is_known
+
+    def _is_time_to_measure(self, door: Door) -> bool:
+        """For a door's first few calls, and then once in each step that the run itself measures."""
+        progress = self._tools.progress
+        early = bool(progress.warmup_left) and door.checks < self._tools.config.warmup_steps
+        return early or self._is_new(door) or (self._is_due() and door.checked_at != progress.steps)
+
+    def _measure(self, door: Door, call: HelperCall) -> None:
+        if problem := call.measure():
+            self._tools.journal.once("helper", f"a call of the {door.helper} {problem}", logging.WARNING)
+        door.checks, door.checked_at, door.is_known = door.checks + 1, self._tools.progress.steps, True
+
+    def _look_for_method(self, helper: GuardedHelper) -> None:
+        """A method such as `encode` has arithmetic of its own, between the calls of modules, so it gets a door too."""
+        found = lookout.running_method(helper.callees())
+        if found is None or (found[0], found[1].f_code.co_name) in helper.doors:
+            return
+        owner, frame = found
+        door = helper.open(self, owner, frame.f_code.co_name)
+        self._models.scan()
+        self._models.apply(self._models.policies)
+        if this_thread.scouting is None:
+            with for_this_thread(run=None):
+                if self._is_time_to_measure(door):
+                    self._measure(door, self._call(door, *lookout.arguments_of(frame)))
+        if door.is_wide_method:
+            # It is too late for this call to go through the door, but its modules can still hand it fp32.
+            helper.in_wide_method = functools.partial(lookout.is_running, frame)
+
+    def _call(self, door: Door, args: Any, kwargs: Any) -> HelperCall:
+        return HelperCall(self._tools, self._planner, door, args, kwargs)

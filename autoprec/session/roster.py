@@ -1,0 +1,116 @@
+"""`Roster`: the helpers that a run has, their names in its plan, and their doors."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import weakref
+
+import torch
+from torch import nn
+
+from autoprec.planning.names import LOSS, OTHER_MODEL, is_found
+from autoprec.runtime.models import Role
+from autoprec.runtime.trees import outer_modules, unwrap
+from autoprec.session.doors import Door, GuardedHelper, Keeper
+from autoprec.session.placement import Placement
+from autoprec.session.tools import Tools
+
+
+class Roster:
+    """A helper that was found is named for its class. One that was handed over keeps its number."""
+
+    def __init__(self, tools: Tools, placement: Placement, keeper: Keeper) -> None:
+        self._tools, self._models, self._placement, self._keeper = tools, tools.models, placement, keeper
+        # Only a helper's own doors keep it alive.
+        self._helpers: weakref.WeakKeyDictionary[GuardedHelper, None] = weakref.WeakKeyDictionary()
+        self._prefixes = {LOSS}
+        self._own_callees: list[nn.Module] = []
+
+    def add(self, model: nn.Module, prepared: bool = False) -> GuardedHelper | None:
+        """Take in `model`, unless it is in or around one of the run's own. For `prepared`, see `Helper`."""
+        root, tuner = unwrap(model), self._tools.tuner
+        members = set(root.modules())
+        if known := self.helper_with(root):
+            return known
+        if any(own in members or root in own.modules() for own in self._models.all) or not [*root.parameters()]:
+            return None
+        self.give_up(root)
+        names = (f"{OTHER_MODEL}{type(root).__name__}{f'#{count}' * (count > 1)}" for count in itertools.count(1))
+        helper = self._guard(root, next(name for name in names if name not in self._prefixes), prepared)
+        self._prefixes.add(helper.prefix)
+        if any(map(is_found, self._tools.config.overrides)):
+            tuner.plan = self._placement.place(tuner.plan, self._models, training=False)
+        self._models.apply(tuner.plan.policies)
+        self._tools.journal.once("helper", f"found a helper, the {helper}. The plan calls it {helper.prefix}.")
+        return helper
+
+    def open(self, helper: GuardedHelper, module: nn.Module) -> Door:
+        """The door of a module that turns out to be called from outside."""
+        if (module, None) not in helper.doors:
+            helper.open(self._keeper, module)
+            self._models.scan()
+            self._models.apply(self._models.policies)
+        return helper.doors[module, None]
+
+    def give_up(self, model: nn.Module) -> None:
+        """Before `model` gets a name of its own: it, or a part of it, may have been taken for a helper."""
+        members, tuner = set(model.modules()), self._tools.tuner
+        for helper in list(self._helpers):
+            if helper.root not in self._models.all and (helper.root in members or unwrap(model) in helper.members):
+                self._release(helper)
+                self._prefixes.discard(helper.prefix)
+                entries = tuple(entry for entry in tuner.plan.entries if not helper.has(entry.module))
+                layers = tuple(layer for layer in tuner.plan.layers if not helper.has(layer.module))
+                tuner.plan = dataclasses.replace(tuner.plan, entries=entries, layers=layers)
+
+    def refresh(self) -> None:
+        """Follow the roles of the run's own models: those that no optimizer trains are helpers too."""
+        models, idle = self._models, self._models.having(Role.HELPER)
+        for helper in list(self._helpers):
+            if helper.root in models.all and helper.root not in idle:
+                self._release(helper)
+        for model in idle:
+            if not self.helper_with(model):
+                self._guard(model, models.prefixes[model], prepared=True)
+        models.scan()
+        self._own_callees = [module for model in models.all for module in outer_modules(model)]
+        # In evaluation mode, no pass changes a helper's buffers.
+        changing = [one.root for one in self._helpers if one.in_step and one.is_training]
+        self._tools.prober.snapshots.watch(dict.fromkeys([*models.all, *changing]))
+
+    def clear(self) -> None:
+        for helper in list(self._helpers):
+            self._release(helper)
+        self._prefixes = {LOSS}
+
+    def helper_with(self, module: nn.Module) -> GuardedHelper | None:
+        return next((helper for helper in self._helpers if module in helper.members), None)
+
+    def callees(self) -> list[nn.Module]:
+        """The modules that loss code is likely to call."""
+        return [*dict.fromkeys([*self._own_callees, *(one for helper in self._helpers for one in helper.callees())])]
+
+    def guards(self, model: nn.Module) -> bool:
+        """Whether a call of `model`, one of the run's own, is left to its door."""
+        return self.helper_with(unwrap(model)) is not None and only_helps(model, self._tools)
+
+    def _guard(self, root: nn.Module, prefix: str, prepared: bool) -> GuardedHelper:
+        helper = GuardedHelper(root, prefix, self._models.precision, prepared)
+        for module in outer_modules(root):
+            if root in self._models.all or module not in self._models.names:
+                helper.open(self._keeper, module)
+        self._helpers[helper] = None
+        self._models.add_helper(helper)
+        return helper
+
+    def _release(self, helper: GuardedHelper) -> None:
+        helper.close()
+        del self._helpers[helper]
+        self._models.drop_helper(helper)
+
+
+def only_helps(model: nn.Module, tools: Tools) -> bool:
+    """Whether this call of `model` is a helper's: it needs no gradient for its weights, and another model trains."""
+    frozen = not (torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters()))
+    return frozen and any(weight.requires_grad for weight in tools.gradients.held)
