@@ -30,9 +30,8 @@ class Exit(nn.Module):
     wide = False
 
     def forward(self, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-        return (
-            tensor if dtype is None or self.wide or tensor.dtype not in (torch.float32, *HALVES) else tensor.to(dtype)
-        )
+        rounds = dtype is not None and not self.wide and tensor.dtype in (torch.float32, *HALVES)
+        return tensor.to(dtype) if rounds else tensor
 
 
 class Helper:
@@ -84,15 +83,18 @@ class Helper:
 
     def under(self, run: regions.RunPrecision) -> regions.RunPrecision:
         """The precision of a `run` as it holds for this helper."""
-        own = dataclasses.replace(run, device_type=self.device.type, fp32_outputs=self.prepared)
+        own = dataclasses.replace(run, device_type=self.device.type, fp32_outputs=run.fp32_outputs and self.prepared)
         return own if self._format is None else dataclasses.replace(own, fast=self._format, requested=None)
 
-    def note_format(self, run: regions.RunPrecision) -> bool:
-        """Learn from its first call in which format its caller runs it. True if that is not the `run`'s own."""
-        if self._called or self.prepared:
+    def note_format(self, run: regions.RunPrecision, own_autocast: bool) -> bool:
+        """Learn from its first call in which format its caller runs it. True if that is not the `run`'s own.
+
+        With `own_autocast` the call has come to a module that puts on the run's autocast by itself.
+        """
+        if self._called:
             return False
         self._called, ambient = True, autocast_dtype(self.device.type)
-        if ambient is not DTYPES[run.fast]:
+        if not own_autocast and ambient is not DTYPES[run.fast]:
             self._format = next((one for one in FORMATS if DTYPES[one] is (ambient or self.own_dtype)), None)
         return self._format is not None
 

@@ -271,7 +271,9 @@ class Models:
         runs = [self, *(run for run in others if not (model in run._roles and model in self._roles))]
         helpers = [helper for run in runs for helper in run._helpers if helper.root is model]
         owner = self if self.precision.is_reference else next((run for run in runs if model in run._roles), None)
-        precision = owner.precision if owner else helpers[0].under(self.precision)
+        precision = (owner or self).precision
+        if helpers and not precision.is_reference and (owner is None or owner._roles[model] is Role.HELPER):
+            precision = helpers[0].under(precision)
         policies: dict[nn.Module, Policy] = {}
         members = {*model.modules(), *(part for helper in helpers for part in helper.parts.values())}
         for run in () if self.precision.is_reference else runs:

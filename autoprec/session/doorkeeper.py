@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from autoprec.planning.names import is_found
 from autoprec.planning.planner import Planner
 from autoprec.runtime.snapshot import Snapshots
 from autoprec.session import lookout
@@ -28,7 +29,9 @@ class Doorkeeper:
             return door.call_inner(*args, **kwargs)
         if is_measuring() or in_backward() or not door.in_16_bits:
             return door.run(args, kwargs)
-        if helper.note_format(self._models.precision):
+        if is_found(helper.prefix) and not door.is_known:
+            self._tools.journal.once("helper", f"found a helper, the {helper}. The plan calls it {helper.prefix}.")
+        if helper.note_format(self._models.precision, door.has_own_autocast):
             self._models.apply(self._models.policies)
         if not door.is_method and any(watcher.models is self._models for watcher in lookout.watchers()):
             self._look_for_method(helper)

@@ -97,6 +97,7 @@ class Door(Wrapper):
         self.keeper: Keeper | None = keeper
         self.helper = helper
         self.name, self._exit, self._code = helper.way_in(module, method)
+        self.has_own_autocast = helper.prepared and not method and is_entry_point(unwrap(module), helper.root)
         # What its calls have shown so far.
         self.is_known = self.masks = self.changes_inputs = False
         self.checks, self.checked_at, self.failures = 0, -1, 0
@@ -132,8 +133,7 @@ class Door(Wrapper):
     def in_16_bits(self) -> bool:
         """Whether a call that is made now could overflow."""
         helper = self.helper
-        own_autocast = helper.widened or (helper.prepared and is_entry_point(unwrap(self.module), helper.root))
-        return bool(helper.own_dtype or own_autocast or autocast_dtype(helper.device.type))
+        return bool(helper.own_dtype or helper.widened or self.has_own_autocast or autocast_dtype(helper.device.type))
 
     def run(self, args: Any, kwargs: Any) -> Any:
         """The call itself, in the precision that is in force."""
@@ -144,8 +144,7 @@ class Door(Wrapper):
         else:
             with for_this_thread(inside=(*this_thread.inside, helper.root)), helper.computing():
                 outputs = self.call_inner(*args, **kwargs)
-            rounds = not (wide_caller or (helper.prepared and is_entry_point(unwrap(self.module), helper.root)))
-            outputs = helper.leave(outputs, self._exit, rounds)
+            outputs = helper.leave(outputs, self._exit, rounds=not (wide_caller or self.has_own_autocast))
         if this_thread.peaks is not None and not in_backward():
             this_thread.peaks += self._peaks(outputs)
         return cast(outputs, torch.float32) if wide_caller else outputs

@@ -101,9 +101,9 @@ class Helpers:
             with contextlib.suppress(Exception), _Finite():
                 batch.run()
 
-        with contextlib.ExitStack() as undo, for_this_thread(run=self.models, scouting=undo):
-            with replaced(self.models.loss, "wide", False):
-                tools.prober.glance(Batch(run))
+        narrow = replaced(self.models.loss, "wide", False)
+        with contextlib.ExitStack() as undo, for_this_thread(run=self.models, scouting=undo), narrow:
+            tools.prober.glance(Batch(run))
         self.roster.refresh()
 
     def in_pass(self) -> contextlib.AbstractContextManager[None]:

@@ -42,7 +42,6 @@ class Roster:
         if any(map(is_found, self._tools.config.overrides)):
             tuner.plan = self._placement.place(tuner.plan, self._models, training=False)
         self._models.apply(tuner.plan.policies)
-        self._tools.journal.once("helper", f"found a helper, the {helper}. The plan calls it {helper.prefix}.")
         return helper
 
     def open(self, helper: GuardedHelper, module: nn.Module) -> Door:
