@@ -201,20 +201,21 @@ def is_product(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.Conv2d | tf.pytorch_utils.Conv1D)
 
 
-def plant(model: nn.Module, batch: Batch, in_attention: bool = True) -> None:
+def plant(model: nn.Module, batch: Batch, in_attention: bool = True, inside: nn.Module | None = None) -> None:
     """Scale the weights of one layer until its output reaches 200,000.
 
     The layer is the first, from a third of the way through the model, with which fp32 itself stays usable.
+    With `inside`, only that part of the model counts.
     """
     peaks: dict[nn.Module, float] = {}
 
     def note(module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
         peaks[module] = max(peaks.get(module, 0.0), float(output.abs().max()))
 
-    layers = [m for m in model.modules() if is_product(m)]
+    layers = [m for m in (inside or model).modules() if is_product(m)]
     if not in_attention:
-        inside = {layer for m in model.modules() if "Attention" in type(m).__name__ for layer in m.modules()}
-        layers = [layer for layer in layers if layer not in inside]
+        attention = {layer for m in model.modules() if "Attention" in type(m).__name__ for layer in m.modules()}
+        layers = [layer for layer in layers if layer not in attention]
     hooks = [layer.register_forward_hook(note) for layer in layers]
     with torch.no_grad():
         loss = float(model(**batch).loss)

@@ -20,7 +20,9 @@ from torch import nn
 
 from autoprec import AutoPrec
 from autoprec.runtime.rehearsal import rehearsal
+from benchmarks import diffusion
 from benchmarks.architectures import PRETRAINED, TINY, Architecture, build, is_product, plant
+from benchmarks.diffusion import DIFFUSION
 from benchmarks.instruments import gradient_error, gradients
 from benchmarks.workloads import Batch
 
@@ -50,19 +52,15 @@ class Result:
 
 def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result | None:
     """None if the architecture does not offer this attention. Both errors are those of the worst step."""
-    model = build(name, attention)
+    generator, make = torch.Generator().manual_seed(0), {**TINY, **DIFFUSION, **PRETRAINED}[name].batch
+    batches = [{key: value.to(device) for key, value in make(generator).items()} for _ in range(STEPS)]
+    model = _model(name, attention, variant, batches[0], device)
     if model is None:
         return None
-    generator, make = torch.Generator().manual_seed(0), {**TINY, **PRETRAINED}[name].batch
-    batches = [{key: value.to(device) for key, value in make(generator).items()} for _ in range(STEPS)]
-    model.to(device)
-    if variant != "healthy":
-        plant(model, batches[0], in_attention="outside" not in variant)
-    if "LoRA" in variant:
-        model = _fp16_with_lora(model)
     exact_model, stock_model, stock = copy.deepcopy(model).float(), copy.deepcopy(model), 0.0
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.0)
-    engine, errors, lost = AutoPrec(model, optimizer, {"dtype": "fp16", "tolerance": TOLERANCE}), [], 0
+    trained = model.denoiser if isinstance(model, diffusion.DiffusionStep) else model
+    engine, errors, lost = AutoPrec(trained, optimizer, {"dtype": "fp16", "tolerance": TOLERANCE}), [], 0
     for batch in batches:
         engine.backward(lambda batch=batch: model(**batch).loss)
         exact = _exact(exact_model, batch)
@@ -73,6 +71,18 @@ def run(name: str, attention: str, variant: str, device: str = "cpu") -> Result 
     plan = engine.plan
     figures = (stock, max(errors), statistics.median(errors), lost, len(plan.entries), plan.share_16bit or 0.0)
     return Result(name, attention, variant, *figures)
+
+
+def _model(name: str, attention: str, variant: str, batch: Batch, device: str) -> nn.Module | None:
+    if name in DIFFUSION:
+        return diffusion.build(name, variant, batch) if attention == "sdpa" else None
+    model = build(name, attention)
+    if model is None:
+        return None
+    model.to(device)
+    if variant != "healthy":
+        plant(model, batch, in_attention="outside" not in variant)
+    return _fp16_with_lora(model) if "LoRA" in variant else model
 
 
 def _fp16_with_lora(model: nn.Module) -> nn.Module:
@@ -120,7 +130,7 @@ def table(results: list[Result], architectures: Mapping[str, Architecture], vari
 
     lines = [
         f"| Architecture | Family | Attention | {' | '.join(variants)} | Least 16-bit share |",
-        "|---" * 7 + "|",
+        "|---" * (4 + len(variants)) + "|",
     ]
     for name, architecture in architectures.items():
         if own := [result for result in results if result.architecture == name]:
@@ -142,13 +152,14 @@ def main() -> None:
     tf.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results = []
-    for name in [*(options.names or TINY), *(PRETRAINED if options.pretrained else ())]:
+    groups = ((TINY, VARIANTS), (DIFFUSION, tuple(diffusion.VARIANTS)), (PRETRAINED, PRETRAINED_VARIANTS))
+    for name in [*(options.names or [*TINY, *DIFFUSION]), *(PRETRAINED if options.pretrained else ())]:
         for attention in ("eager", "sdpa"):
-            for variant in PRETRAINED_VARIANTS if name in PRETRAINED else VARIANTS:
+            for variant in next((variants for group, variants in groups if name in group), VARIANTS):
                 if result := run(name, attention, variant, device):
                     results.append(result)
                     print(result, file=sys.stderr, flush=True)
-    for architectures, variants in ((TINY, VARIANTS), (PRETRAINED, PRETRAINED_VARIANTS)):
+    for architectures, variants in groups:
         if any(result.architecture in architectures for result in results):
             print(table(results, architectures, variants), end="\n\n")
     if options.json:

@@ -64,7 +64,7 @@ class Ways:
 
     def _run(self, attempt: Callable[[Way], T]) -> T:
         # fp32 activations are twice the run's own. Over a frozen base they would set the run's peak.
-        lean = any(w.dtype in HALVES or not w.is_floating_point() for w in self.models.named_parameters().values())
+        lean = any(w.dtype in HALVES or not w.is_floating_point() for w in self.models.every_weight().values())
         offload, may_recompute, has_raised, errors = False, True, False, []
         while True:
             recompute = may_recompute and (lean or offload)

@@ -9,7 +9,6 @@ from typing import Any
 
 from autoprec.planning.names import is_found
 from autoprec.planning.planner import Planner
-from autoprec.runtime.snapshot import Snapshots
 from autoprec.session import lookout
 from autoprec.session.doors import Door, GuardedHelper, for_this_thread, in_backward, is_measuring, this_thread
 from autoprec.session.helper_call import HelperCall
@@ -35,10 +34,7 @@ class Doorkeeper:
             self._models.apply(self._models.policies)
         if not door.is_method and any(watcher.models is self._models for watcher in lookout.watchers()):
             self._look_for_method(helper)
-        if thread.scouting is not None:
-            if not helper.in_step:
-                thread.scouting.callback(Snapshots([helper.root]).state())
-            helper.in_step = True
+        helper.in_step |= thread.scouting
         if self._is_checked_elsewhere(door):
             return door.run(args, kwargs)
         call = self._call(door, args, kwargs)
@@ -56,7 +52,7 @@ class Doorkeeper:
 
     def _is_checked_elsewhere(self, door: Door) -> bool:
         helper, thread = door.helper, this_thread
-        if thread.scouting is not None:
+        if thread.scouting:
             return True
         if thread.peaks is not None and thread.run is None:
             # By the door of a method.
@@ -95,7 +91,7 @@ class Doorkeeper:
         door = helper.open(self, owner, frame.f_code.co_name)
         self._models.scan()
         self._models.apply(self._models.policies)
-        if this_thread.scouting is None:
+        if not this_thread.scouting:
             with for_this_thread(run=None):
                 if self._is_time_to_measure(door):
                     self._measure(door, self._call(door, *lookout.arguments_of(frame)))

@@ -31,8 +31,8 @@ class _Thread(threading.local):
     peaks: list[torch.Tensor] | None = None
     # Inside a model that somebody else trains, nothing is a helper.
     blind = False
-    # In a pass that only looks for helpers: what is to be undone afterwards.
-    scouting: contextlib.ExitStack | None = None
+    # Whether the pass only looks for helpers.
+    scouting = False
 
 
 this_thread = _Thread()

@@ -101,9 +101,8 @@ class Helpers:
             with contextlib.suppress(Exception), _Finite():
                 batch.run()
 
-        narrow = replaced(self.models.loss, "wide", False)
-        with contextlib.ExitStack() as undo, for_this_thread(run=self.models, scouting=undo), narrow:
-            tools.prober.glance(Batch(run))
+        with for_this_thread(run=self.models, scouting=True), replaced(self.models.loss, "wide", False):
+            tools.prober.glance(dataclasses.replace(batch, run=run))
         self.roster.refresh()
 
     def in_pass(self) -> contextlib.AbstractContextManager[None]:

@@ -64,6 +64,9 @@ def _put_in_place(call: Any) -> None:
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return _TORCHS_CALL(module, *args, **kwargs)
+    if not _watchers:
+        # The last watcher went while something else stood in front of this.
+        _put_in_place(_TORCHS_CALL)
     for reference in _watchers[::-1]:
         if (outputs := _ask(reference, module, args, kwargs, False)) is COLLECT:
             gc.collect()
