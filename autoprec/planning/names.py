@@ -12,6 +12,8 @@ from autoprec.errors import AutoPrecError, did_you_mean
 OTHER_MODEL = "@"
 # Stands in a plan for the arithmetic of the loss that lies outside every module.
 LOSS = "@loss"
+# Ends the name of a helper's outputs, which are otherwise rounded to the dtype that its caller is used to.
+EXIT = "(output)"
 
 _PEFT_ROOT = re.compile(r"^base_model(\.model)?(\.|$)")
 _PEFT_INNER = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
@@ -69,6 +71,7 @@ def match_overrides(overrides: Mapping[str, str], names: Iterable[str], strict: 
         if strict and not hits and not is_found(glob):
             raise AutoPrecError(f"the override {glob!r} matches no module.{_nearest_glob(glob, names)}")
         covered = [name for name in names if not hits.isdisjoint(lineage(name))]
+        covered = [name for name in covered if glob.endswith(EXIT) or not name.endswith(EXIT)]
         decided.update({name: glob for name in covered if glob.startswith(OTHER_MODEL) or not is_found(name)})
     return decided
 

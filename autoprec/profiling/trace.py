@@ -89,7 +89,8 @@ class Trace(TorchDispatchMode, Tracker):
         return faults or self._raised
 
     def _check(self, site: Site, func: Any, args: Any, result: torch.Tensor, profile: Profile) -> None:
-        if site[1] in profile[site[0]].nonfinite:
+        # A linear layer's profile has its output, and none of its operations.
+        if (OUTPUT if profile[site[0]].linear else site[1]) in profile[site[0]].nonfinite:
             return
         narrowing = func is torch.ops.aten._to_copy.default and result.dtype in HALVES
         measured = next(floats(args[0]), result) if narrowing else result

@@ -11,14 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec.planning.names import OTHER_MODEL
+from autoprec.planning.names import EXIT, OTHER_MODEL
 from autoprec.planning.policy import EVERYWHERE, FORMATS, Policy
 from autoprec.runtime import regions
 from autoprec.runtime.code import Code
 from autoprec.runtime.tensors import DTYPES, HALVES, map_tensors
 from autoprec.runtime.trees import device_of, named_modules, unwrap
-
-_OUTPUT = "(output)"
 
 
 class Exit(nn.Module):
@@ -68,7 +66,7 @@ class Helper:
     def way_in(self, module: nn.Module, method: str | None) -> tuple[str, Exit, Code | None]:
         """For a module that is called from outside, or a method of one: its name inside the helper and its parts."""
         name = _joined(self._names.get(unwrap(module), ""), method or "")
-        way_out: Any = self.parts.setdefault(_joined(name, _OUTPUT), Exit())
+        way_out: Any = self.parts.setdefault(_joined(name, EXIT), Exit())
         code: Any = self.parts.setdefault(name, Code()) if method else None
         return name, way_out, code
 

@@ -48,7 +48,10 @@ class Doorkeeper:
         watching = [watcher.models for watcher in lookout.watchers()]
         if (run := this_thread.run) is not None:
             return run is not self._models and (run in watching or run.has(helper.root))
-        return bool(watching) and not is_measuring() and not watching[0].has(helper.root)
+        active = lookout.active_run()
+        return (
+            active is not None and active.models in watching and not (is_measuring() or active.models.has(helper.root))
+        )
 
     def _is_checked_elsewhere(self, door: Door) -> bool:
         helper, thread = door.helper, this_thread

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import gc
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -33,20 +32,17 @@ from autoprec.session.placement import Placement
 from autoprec.session.roster import Roster
 from autoprec.session.tools import Tools
 
-# The runs that train or are about to, oldest first.
-_active: weakref.WeakKeyDictionary[Helpers, None] = weakref.WeakKeyDictionary()
-
 
 def join_active_run(model: nn.Module) -> bool:
     """Make `model` a helper of the run that is active in this process. False, with nothing done, if there is none.
 
-    A run is active from when it is set up for training until it finishes or is removed; of several, the newest
-    counts. The model's calls are then guarded, and its entries are part of the run's plan. A model that the run
-    has already stays as it is. With several ranks, all must call this at the same step.
+    A run is active from when it is set up for training until it finishes or is removed; of several, the one
+    that was last at work counts. The model's calls are then guarded, and its entries are part of the run's plan. A
+    model that the run has already stays as it is. With several ranks, all must call this at the same step.
     """
     # A run that was dropped without `remove` lingers until it is collected.
     gc.collect()
-    run = next(reversed(list(_active)), None)
+    run = lookout.active_run()
     if run is not None:
         run.roster.add(model)
         run.watch(steps=1)
@@ -66,11 +62,12 @@ class Helpers:
     def watch(self, steps: int | None = None) -> None:
         """Look for helpers for so many `steps`, or else for as many as a warm-up has."""
         self._steps_left = max(self._steps_left, steps or self._tools.config.warmup_steps, 1)
-        _active.pop(self, None)
-        _active[self] = None
+        lookout.set_active(self, True)
         lookout.start(self)
 
-    def count_step(self) -> None:
+    def count_step(self, trained: bool = True) -> None:
+        """After an optimizer step, or a call in a run that has no optimizer."""
+        lookout.set_active(self, trained or self._steps_left > 1)
         self._steps_left = max(self._steps_left - 1, 0)
         self._scouted.clear()
         if not self._steps_left:
@@ -80,7 +77,7 @@ class Helpers:
         """The helpers that were found stay guarded."""
         self._steps_left = 0
         self._scouted.clear()
-        _active.pop(self, None)
+        lookout.set_active(self, False)
         lookout.stop(self)
 
     def remove(self) -> None:
@@ -168,11 +165,11 @@ class Helpers:
         return not all(self.roster.helper_with(one) for one in module.modules() if one._parameters)
 
     def _takes(self, lender: nn.Module | None) -> bool:
-        """Outside every pass, a model goes to the newest run. One that another run trains may need a guard too."""
+        """Outside every pass, a model goes to the active run. One that another run trains may need a guard too."""
         if this_thread.run is not None:
             return True
         if lender is None:
-            return lookout.watchers()[0] is self
+            return lookout.active_run() is self
         return isinstance(vars(lender).get("_call_impl"), Door | None)
 
     def _known_models(self) -> set[nn.Module]:

@@ -30,8 +30,21 @@ COLLECT = object()
 
 # Oldest first. A run that is dropped stops watching by itself.
 _watchers: list[weakref.ref[Any]] = []
+# The runs that train or are about to. The last is the one that has most recently been set up, or made a step.
+_active: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 # torch's global hooks would come too late: they run once `forward` is looked up, and are not given its keywords.
 _TORCHS_CALL = nn.Module._call_impl
+
+
+def set_active(run: Watcher, active: bool) -> None:
+    _active.pop(run, None)
+    if active:
+        _active[run] = None
+
+
+def active_run() -> Any:
+    """The run to which a model belongs that is called outside every run's passes. None if there is none."""
+    return next(reversed(list(_active)), None)
 
 
 def start(watcher: Watcher) -> None:
@@ -57,7 +70,7 @@ def _forget(reference: weakref.ref[Any]) -> None:
 
 
 def _put_in_place(call: Any) -> None:
-    if nn.Module._call_impl in (_TORCHS_CALL, _watched_call):
+    if nn.Module._call_impl in {_TORCHS_CALL, _watched_call} - {call}:
         nn.Module._call_impl = call  # type: ignore[method-assign]
 
 

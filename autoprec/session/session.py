@@ -325,7 +325,7 @@ class Session:
         """The pass's `outputs`, or those of `again` under a wider plan. They may be the pass's exception."""
         outputs, cause = call.finish(outputs, again)
         if not self.gradients.optimizers:
-            self.helpers.count_step()
+            self.helpers.count_step(trained=False)
         if cause and call.training:
             self._step.call_failed(cause, call.tools)
         elif cause and self.config.on_bad_batch == "raise":

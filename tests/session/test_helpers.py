@@ -93,7 +93,7 @@ def test_a_widened_helper_returns_its_usual_dtype_where_that_holds_the_values(fi
 def test_a_methods_own_arithmetic_is_covered_from_its_first_call(loop, tmp_path):
     class Product(Encoder):
         def encode(self, x):
-            large = self.body(x.to(self.head.weight.dtype)) * 300
+            large = self.body[0](x.to(self.head.weight.dtype)) * 500
             return self.head(large * large / 1e5)
 
     step = Step(Product().half(), inputs())

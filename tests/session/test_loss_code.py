@@ -17,7 +17,9 @@ def gram(features):
 
 def style(model, x, target):
     # A Trainer's loss is outside autocast, unless it has a block of its own.
-    with torch.autocast("cpu", torch.float16, enabled=target.dtype is torch.float16 or torch.is_autocast_enabled("cpu")):
+    with torch.autocast(
+        "cpu", torch.float16, enabled=target.dtype is torch.float16 or torch.is_autocast_enabled("cpu")
+    ):
         return (gram(model(x.tanh()) * 2e3) - gram(target * 100)).float().square().mean() * 1e-10
 
 
