@@ -89,8 +89,9 @@ class Trace(TorchDispatchMode, Tracker):
         return faults or self._raised
 
     def _check(self, site: Site, func: Any, args: Any, result: torch.Tensor, profile: Profile) -> None:
-        # A linear layer's profile has its output, and none of its operations.
-        if (OUTPUT if profile[site[0]].linear else site[1]) in profile[site[0]].nonfinite:
+        # A profile lacks casts, and a linear layer's operations. Their module's output speaks for them.
+        module = profile[site[0]]
+        if (site[1] if site[1] in module.peaks else OUTPUT) in module.nonfinite:
             return
         narrowing = func is torch.ops.aten._to_copy.default and result.dtype in HALVES
         measured = next(floats(args[0]), result) if narrowing else result

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import HALVES, cast
 from autoprec.runtime.wrapper import Wrapper
 
@@ -21,25 +22,39 @@ class Code(nn.Module):
     """Stands for a function's own arithmetic, so that profiles and plans can treat it as a module."""
 
     wide = False
+    _mode: _WideOperations | None = None
 
     def forward(self, function: Callable[[], Any], callees: Callable[[], Iterable[nn.Module]], device_type: str) -> Any:
         """Run `function`. If that is in fp32, the `callees` still compute in the format that they did."""
         if not self.wide:
             return function()
         ambient = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-        mode = _WideOperations()
-        with contextlib.ExitStack() as stack:
-            for module in callees():
-                stack.enter_context(_Callee(module, mode, device_type, ambient))
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-            stack.enter_context(mode)
-            return function()
+        mode = _WideOperations(device_type, ambient)
+        with replaced(self, "_mode", mode), mode.callees:
+            self.admit(callees())
+            with torch.autocast(device_type, enabled=False), mode:
+                return function()
+
+    def admit(self, callees: Iterable[nn.Module]) -> None:
+        """Add to the callees of a run in fp32 that is under way, if one is."""
+        if (mode := self._mode) is not None:
+            for module in callees:
+                mode.callees.enter_context(_Callee(module, mode))
+
+    @property
+    def suspends_autocast(self) -> bool:
+        """Whether autocast would be on now, if this code were not running in fp32."""
+        return self._mode is not None and self._mode.ambient is not None and not self._mode.paused
 
 
 class _WideOperations(TorchFunctionMode):
     """Upcasts the operands of each operation. With autocast off, a 16-bit target or weight would otherwise clash."""
 
-    paused = False
+    def __init__(self, device_type: str, ambient: torch.dtype | None) -> None:
+        super().__init__()
+        # `ambient` is the dtype of the autocast that the code was called under.
+        self.device_type, self.ambient = device_type, ambient
+        self.callees, self.paused = contextlib.ExitStack(), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -57,9 +72,9 @@ class _WideOperations(TorchFunctionMode):
 class _Callee(Wrapper):
     """Takes a module that wide code calls out of that code's precision, for the length of the call."""
 
-    def __init__(self, module: nn.Module, mode: _WideOperations, device_type: str, ambient: torch.dtype | None) -> None:
+    def __init__(self, module: nn.Module, mode: _WideOperations) -> None:
         super().__init__(module, "_call_impl")
-        self._mode, self._device_type, self._ambient = mode, device_type, ambient
+        self._mode, self._device_type, self._ambient = mode, mode.device_type, mode.ambient
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mode = self._mode

@@ -12,7 +12,7 @@ from autoprec.planning.planner import Planner
 from autoprec.session import lookout
 from autoprec.session.doors import Door, GuardedHelper, for_this_thread, in_backward, is_measuring, this_thread
 from autoprec.session.helper_call import HelperCall
-from autoprec.session.roster import only_helps
+from autoprec.session.roster import only_helps, watch_models
 from autoprec.session.tools import Tools
 
 
@@ -34,7 +34,10 @@ class Doorkeeper:
             self._models.apply(self._models.policies)
         if not door.is_method and any(watcher.models is self._models for watcher in lookout.watchers()):
             self._look_for_method(helper)
-        helper.in_step |= thread.scouting
+        if not helper.in_step and (thread.scouting or (thread.run is self._models and thread.peaks is not None)):
+            helper.in_step = True
+            self._models.scan()
+            watch_models(self._tools)
         if self._is_checked_elsewhere(door):
             return door.run(args, kwargs)
         call = self._call(door, args, kwargs)

@@ -22,7 +22,6 @@ from autoprec.profiling.probe import Batch
 from autoprec.runtime.fp32 import computes, is_sharded
 from autoprec.runtime.helpers import autocast_dtype, half_dtype
 from autoprec.runtime.models import IN_FORCE
-from autoprec.runtime.patching import replaced
 from autoprec.runtime.tensors import HALVES, floats, to_host
 from autoprec.runtime.trees import device_of, unwrap
 from autoprec.session import lookout
@@ -98,9 +97,8 @@ class Helpers:
             with contextlib.suppress(Exception), _Finite():
                 batch.run()
 
-        with for_this_thread(run=self.models, scouting=True), replaced(self.models.loss, "wide", False):
+        with for_this_thread(run=self.models, scouting=True):
             tools.prober.glance(dataclasses.replace(batch, run=run))
-        self.roster.refresh()
 
     def in_pass(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds a pass of this run's, so that no other run takes its models for helpers."""
@@ -137,7 +135,7 @@ class Helpers:
             if inner in self.models.names or not self._could_be_helper(inner):
                 return NotImplemented
             lender = _lender(inner)
-            if lender is None and _is_being_trained(inner) and not thread.scouting:
+            if lender is None and _is_being_trained(inner) and not thread.scouting and thread.peaks is None:
                 with for_this_thread(blind=True):
                     return lookout.unwatched_call(module, args, kwargs)
             if not self._takes(lender):
@@ -150,13 +148,16 @@ class Helpers:
                 return NotImplemented
         elif helper.root in thread.inside or (module, None) in helper.doors or not _has_weights(module):
             return NotImplemented
-        return self.roster.open(helper, module)(*args, **kwargs)
+        self.roster.open(helper, module)
+        self.models.loss.admit(helper.callees())
+        return module._call_impl(*args, **kwargs)
 
     def _could_be_helper(self, module: nn.Module) -> bool:
         """False for loss modules, for fp32 code, and for what lies in or around the models that the run knows."""
         if not _has_weights(module):
             return False
-        if not (autocast_dtype(device_of(module).type) or half_dtype(module) or _lender(module)):
+        under_autocast = autocast_dtype(device_of(module).type) or self.models.loss.suspends_autocast
+        if not (under_autocast or half_dtype(module) or _lender(module)):
             return False
         known = [*self.models.all, *(helper.root for helper in self.models.helpers)]
         if any(module in model.modules() for model in known) or not set(known).isdisjoint(module.modules()):

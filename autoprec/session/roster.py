@@ -12,7 +12,7 @@ from torch import nn
 from autoprec.planning.names import LOSS, OTHER_MODEL, is_found
 from autoprec.runtime.models import Role
 from autoprec.runtime.trees import outer_modules, unwrap
-from autoprec.session.doors import Door, GuardedHelper, Keeper
+from autoprec.session.doors import GuardedHelper, Keeper
 from autoprec.session.placement import Placement
 from autoprec.session.tools import Tools
 
@@ -44,13 +44,12 @@ class Roster:
         self._models.apply(tuner.plan.policies)
         return helper
 
-    def open(self, helper: GuardedHelper, module: nn.Module) -> Door:
-        """The door of a module that turns out to be called from outside."""
+    def open(self, helper: GuardedHelper, module: nn.Module) -> None:
+        """Put a door on a module that turns out to be called from outside."""
         if (module, None) not in helper.doors:
             helper.open(self._keeper, module)
             self._models.scan()
             self._models.apply(self._models.policies)
-        return helper.doors[module, None]
 
     def give_up(self, model: nn.Module) -> None:
         """Before `model` gets a name of its own: it, or a part of it, may have been taken for a helper."""
@@ -74,9 +73,7 @@ class Roster:
                 self._guard(model, models.prefixes[model], prepared=True)
         models.scan()
         self._own_callees = [module for model in models.all for module in outer_modules(model)]
-        # In evaluation mode, no pass changes a helper's buffers.
-        changing = [one.root for one in self._helpers if one.in_step and one.is_training]
-        self._tools.prober.snapshots.watch(dict.fromkeys([*models.all, *changing]))
+        watch_models(self._tools)
 
     def clear(self) -> None:
         for helper in list(self._helpers):
@@ -107,6 +104,12 @@ class Roster:
         helper.close()
         del self._helpers[helper]
         self._models.drop_helper(helper)
+
+
+def watch_models(tools: Tools) -> None:
+    """Have the run's snapshots cover its helpers. In evaluation mode, a pass changes none of a helper's buffers."""
+    changing = [helper.root for helper in tools.models.helpers if helper.in_step and helper.is_training]
+    tools.prober.snapshots.watch([*tools.models.all, *changing])
 
 
 def only_helps(model: nn.Module, tools: Tools) -> bool:

@@ -385,7 +385,8 @@ class Session:
         if not self._step.begun or self._checked_weights is None:
             self._check_over()
         self._step.begun = True
-        self.helpers.scout(batch, key, self._tools)
+        if self._verifier.is_due:
+            self.helpers.scout(batch, key, self._tools)
         self._verifier.before_forward(batch, key, loss)
         self._tools.prober.watch_once(batch)
 
