@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from autoprec.errors import AutoPrecError
-from autoprec.planning.isolate import isolate
 from autoprec.planning.names import is_found
-from autoprec.planning.plan import Entry, Plan, percent
+from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, Prober, Reference
@@ -26,15 +25,14 @@ from autoprec.runtime.models import Models
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.snapshot import Restore
-from autoprec.runtime.tensors import copied, floats, local, map_tensors, to_host
+from autoprec.runtime.tensors import copied, floats, map_tensors
 from autoprec.session import causes
 from autoprec.session.call import attempt
 from autoprec.session.doors import Door, for_this_thread
+from autoprec.session.outputs import close_to_fp32, largest_error, tensors_in
 from autoprec.session.tools import Tools
-from autoprec.session.trials import ISOLATING_TRIALS, Trials
+from autoprec.session.trials import Trials
 
-# The share of the tolerance that a helper's outputs may be off by. Sound bf16 models are off by a percent or two.
-_SHARE = {Policy.FP16: 0.2, Policy.BF16: 1.0}
 # After this many calls in a row that no plan has saved, only every tenth is looked into.
 _PATIENCE = 3
 
@@ -117,7 +115,7 @@ class HelperCall:
         self._seen = []
         with torch.autocast(self._helper.device.type, ambient, ambient is not None), for_this_thread(peaks=peaks):
             outputs = self._door.run(args, kwargs)
-        self._seen = [local(tensor) for tensor in floats(_opened(outputs))]
+        self._seen = [tensor for tensor in tensors_in(outputs) if tensor.ndim] or tensors_in(outputs)
         # A method may hand back an object, or integers, in which an overflow of its modules does not show.
         return peaks
 
@@ -136,25 +134,9 @@ class HelperCall:
             return self._planner.cover_faults(fit.plan, reference.profile, faults), None
         if fit.obstacle or tolerance is None:
             return fit.plan, fit.obstacle
-        limit, error = tolerance * _SHARE.get(fast, 1.0), self._error(exact)
-        if error <= limit:
-            return fit.plan, None
-        reason = f"sensitive to rounding; the outputs were {percent(min(error, 1e6))} off"
-
-        def widened(names: Sequence[str]) -> Plan:
-            return fit.plan.widened(Entry(name, Policy.FP32, "accuracy", reason) for name in names)
-
-        def passes(names: Sequence[str]) -> bool:
-            trial = prober.trial(batch, reference, widened(names).policies, 1.0, traced=False)
-            return trial.finite and self._error(exact) <= limit
-
-        # None for outputs that draw on noise which cannot be rewound: no plan brings those any closer.
-        return widened(isolate(list(reference.profile), passes, ISOLATING_TRIALS) or ()), None
-
-    def _error(self, exact: Sequence[torch.Tensor]) -> float:
-        """The largest relative error among the outputs of the last pass."""
-        errors = [_relative(a, b) for a, b in zip(self._seen, exact, strict=False) if a.shape == b.shape]
-        return max(self._ranks.gather(max(to_host(errors), default=0.0)))
+        return close_to_fp32(
+            prober, batch, reference, fit.plan, tolerance, lambda: largest_error(self._seen, exact, self._ranks)
+        ), None
 
     def _adopt(self, found: Plan) -> None:
         tools, plan = self._tools.alone(), self._tools.tuner.plan
@@ -181,27 +163,8 @@ class HelperCall:
             models.remove()
 
 
-def _relative(found: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
-    usable = exact.abs() < 1e38
-    apart, exact = (found.float() - exact).where(usable, 0.0), exact.float().where(usable, 0.0)
-    error = apart.norm() / exact.norm()
-    if exact.ndim > 1 and exact.shape[-1] > 1:
-        # Logits may share an offset that hides their error, and that a softmax or a norm then takes away.
-        centred = [tensor - tensor.mean(-1, keepdim=True) for tensor in (apart, exact)]
-        error = torch.fmax(error, centred[0].norm() / centred[1].norm().clamp(min=1e-4 * exact.norm()))
-    return error.nan_to_num(0.0, 0.0)
-
-
-def _opened(value: Any) -> Any:
-    """`value` with the tensors that its plain objects hold, such as the mean of a VAE's latent distribution."""
-    if isinstance(value, dict | list | tuple):
-        return [_opened(item) for item in (value.values() if isinstance(value, dict) else value)]
-    plain = hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | torch.nn.Module)
-    return list(vars(value).values()) if plain else value
-
-
 def _needs_graph(outputs: Any) -> bool:
-    return any(tensor.requires_grad for tensor in floats(_opened(outputs)))
+    return any(tensor.requires_grad for tensor in tensors_in(outputs))
 
 
 def _versions(inputs: Any) -> list[int]:

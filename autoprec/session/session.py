@@ -140,7 +140,7 @@ class Session:
             self.until_removed.enter_context(metrics_hashed_by_identity())
         self._read_models()
         # Two plans cannot be in force on one model.
-        for protection in {vars(module).get(PROTECTION) for module in self.models.names}:
+        for protection in {vars(module).get(PROTECTION) for model in self.models.all for module in model.modules()}:
             if protection is not None and protection.session is not self:
                 protection.remove()
         if training:
