@@ -89,7 +89,7 @@ def test_an_exception_in_the_loss_code_of_a_16_bit_output_is_cured():
     model = nn.Linear(WIDTH, 24)
     engine = engine_for(model, dtype="bf16", warmup_steps=0)
     assert engine.backward(lambda: torch.from_numpy(model(torch.ones(WIDTH)).detach().numpy()).sum() * model.bias[0])
-    assert engine.plan.policies == {"": Policy.FP32}
+    assert engine.plan.policies == {"@loss": Policy.FP32}
 
 
 @pytest.mark.parametrize("front_end", EVERY)
