@@ -187,13 +187,6 @@ class Prober:
             if self.models.sharded:
                 self._backward(batch, outputs, 1.0)
 
-    def watch_once(self, batch: Batch) -> None:
-        """See what a training pass changes, unless a measuring pass has shown that. A replay must undo it."""
-        if not self.snapshots.has_seen_training:
-            # Whatever is wrong with the batch, the real pass will tell.
-            with contextlib.suppress(Exception):
-                self._traced(batch, self.models.policies, Trace(), dropout=True)
-
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
         """All that an fp32 pass needs apart from its dispatch mode."""

@@ -89,7 +89,7 @@ def like_flash_attention(
     # One at a time: a mask over a whole packed row could fill the device.
     rows = (part.transpose(0, 1).flatten(1, 2).unsqueeze(0) for part in (query, key, value))
     documents = (row.split(sizes, dim=2) for row, sizes in zip(rows, (*lengths, lengths[1]), strict=True))
-    output = torch.cat([attend(*operands, None) for operands in zip(*documents, strict=True)], dim=2)
+    output = torch.cat([attend(q, k, v, None) for q, k, v in zip(*documents, strict=True)], dim=2)
     return output[0].transpose(0, 1).unflatten(0, (len(query), -1)).contiguous(), None
 
 

@@ -31,6 +31,7 @@ _SMALL = 4096
 _LARGEST_OUTSIDE = 2**26
 # A loss may make a new generator in each pass.
 _MOST_GENERATORS = 16
+_SAMPLES = 256
 _PARAMETERS = "_parameters"
 _WRAPPERS = ("torch.nn.parallel", "torch._dynamo")
 
@@ -54,8 +55,8 @@ class Snapshots:
         self._outside: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._generators: dict[int, Any] = {}
         self._may_draw_anywhere = False
-        # Whether a training pass has been watched.
-        self.has_seen_training = False
+        # Whether a training pass has shown what it changes.
+        self._knows_training = False
         self.watch(models)
 
     def watch(self, models: Iterable[nn.Module]) -> None:
@@ -67,12 +68,30 @@ class Snapshots:
         self._sharded = any(hasattr(module, "set_requires_gradient_sync") for module in self._modules)
         # Too large or too many to save without need. Their version counters show if one is written after all.
         self._constants: list[tuple[nn.Module, Slot, torch.Tensor]] = []
+        # Their versions and samples before the first real pass, if none was watched.
+        self._first_look: list[tuple[nn.Module, Slot, torch.Tensor, int, torch.Tensor]] | None = None
         for module in self._modules:
             for slot, tensor in held_tensors({name: vars(module)[name] for name in self._names(module)}):
                 if slot[0] != _PARAMETERS:
                     self._of(module).attributes.add(slot[0])
                 if not (_is_small(slot, tensor) or tensor.requires_grad or tensor.is_inference()):
                     self._constants.append((module, slot, tensor))
+
+    def before_training_pass(self, run: Callable[[], Any]) -> None:
+        """Where no pass was watched, as after a resume, the first real one shows most of what passes change."""
+        if self._knows_training:
+            return
+        if self._first_look is None:
+            found = generators.reachable(run, self._modules)
+            self._generators |= {generators.identity(generator): generator for generator in found}
+            plain = (entry for entry in self._constants if storage_id(entry[2]) is not None)
+            self._first_look = [(*entry, entry[2]._version, _sample(entry[2])) for entry in plain]
+            return
+        for module, slot, tensor, version, sample in self._first_look:
+            # A write through `data` gives no new version.
+            if tensor._version != version or not torch.equal(_sample(tensor), sample):
+                self._note_write(module, slot)
+        self._knows_training, self._first_look = True, None
 
     def is_repeatable(self, block: nn.Module) -> bool:
         """Whether a second call of `block` gives the same result, for all that watched passes have shown."""
@@ -137,7 +156,7 @@ class Snapshots:
     def watched(self, run: Callable[[], Any], trains: bool) -> Iterator[None]:
         """For a measuring pass of `run`: undo all that it changes, and save that before real passes from now on."""
         before = {module: Attributes(module, self._names(module)) for module in self._modules}
-        self.has_seen_training |= trains
+        self._knows_training |= trains
         names, thread = {module: set(vars(module)) for module in before}, threading.get_ident()
 
         call = nn.Module._call_impl
@@ -213,6 +232,12 @@ class Snapshots:
             self._generators[generators.identity(generator)] = generator
         kept = _MOST_GENERATORS + len(writes.drawn_from) + len(found)
         self._generators = dict(list(self._generators.items())[-kept:])
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Some of the bytes of `tensor`, on the host."""
+    flat = tensor.data.reshape(-1)
+    return flat[:: max(1, len(flat) // _SAMPLES)].clone().cpu().contiguous().view(torch.uint8)
 
 
 def _is_small(slot: Slot, tensor: torch.Tensor) -> bool:

@@ -388,7 +388,7 @@ class Session:
         if self._verifier.is_due:
             self.helpers.scout(batch, key, self._tools)
         self._verifier.before_forward(batch, key, loss)
-        self._tools.prober.watch_once(batch)
+        self._tools.prober.snapshots.before_training_pass(batch.run)
 
     def _check_over(self) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""

@@ -71,12 +71,20 @@ class Counting(Gated):
 
 
 @pytest.mark.parametrize("front_end", EVERY)
-@pytest.mark.parametrize("warmup_steps", [2, 0])
-def test_each_step_updates_the_models_state_once(front_end, warmup_steps, tmp_path):
+def test_each_step_updates_the_models_state_once(front_end, tmp_path):
     model = Counting()
-    train(front_end, model, "..F.B", tmp_path, warmup_steps=warmup_steps)
+    train(front_end, model, "..F.B", tmp_path)
     assert [event["step"] for event in events(tmp_path, "plan_change")] == [3]
     assert model.counts() == [5] * 11
+
+
+@pytest.mark.parametrize("front_end", EVERY)
+def test_without_warm_up_the_first_step_shows_which_of_the_models_tensors_change(front_end, tmp_path):
+    model = Counting()
+    train(front_end, model, "..F.", tmp_path, warmup_steps=0)
+    assert [event["step"] for event in events(tmp_path, "plan_change")] == [3]
+    tensors = model.integers, model.average, model.rebound, model.attribute
+    assert [int(tensor[0]) for tensor in tensors] + [int(model.queue.sum())] == [4] * 5
 
 
 def test_a_steady_step_copies_only_what_changes():
