@@ -142,7 +142,8 @@ def measure_ranges(model: nn.Module, batches: Sequence[Batch]) -> Ranges:
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
     """What `model.to(dtype)` does, which transformers refuses for a quantized model."""
-    for tensor in (*model.parameters(), *model.buffers()):
+    # In order of address, so that each mapped file is let go before the next one is begun.
+    for tensor in sorted((*model.parameters(), *model.buffers()), key=torch.Tensor.data_ptr):
         if tensor.is_floating_point() and not is_packed(tensor):
             tensor.data = tensor.data.to(dtype)
 
