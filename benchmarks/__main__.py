@@ -20,7 +20,6 @@ _SMALL = Workload(RANDOM, rows=2, length=64)
 _PYTHIA = [WORKLOADS["pythia"], WORKLOADS["pythia-bf16"]]
 COMPARISONS = {
     "pretrained": [WORKLOADS["t5-small"], WORKLOADS["t5-base"], *_PYTHIA],
-    "long": [replace(workload, rows=1, length=LONG) for workload in _PYTHIA],
     "healthy": [
         Workload("google-t5/t5-small"),
         Workload("google-t5/t5-base"),
@@ -29,6 +28,7 @@ COMPARISONS = {
     "random": [WORKLOADS["lora"], WORKLOADS["mixtral"], WORKLOADS["phimoe"]],
     "methods": [Workload(RANDOM, "4bit", length=128, width=512)],
     "growth": [_SMALL, replace(_SMALL, layers=40), replace(_SMALL, length=640)],
+    "long": [replace(workload, rows=1, length=LONG) for workload in _PYTHIA],
 }
 PARTS = (*COMPARISONS, "host", "curve")
 WITHOUT_DOWNLOAD = ("random", "methods", "growth", "host")
@@ -72,7 +72,6 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
     parser.add_argument("--methods", nargs="+", choices=NAMES, help="beside fp32, stock and autoprec, in every part")
     parser.add_argument("--rounds", type=int, default=2, help="batches after warm-up; long rows get half as many")
-    parser.add_argument("--long-warm-up", type=int, default=256, metavar="LENGTH", help="of the rows of that warm-up")
     parser.add_argument("--steps", type=int, default=100, help="steps of the loss curve")
     return parser.parse_args()
 
@@ -80,8 +79,6 @@ def _options() -> argparse.Namespace:
 def _compared(part: str, workload: Workload, options: argparse.Namespace, device: str) -> dict[str, Any]:
     rounds = max(1, options.rounds // 2) if part == "long" else options.rounds
     batches = workload.batches(WARMUP + rounds, options.data, options.columns, device)
-    if part == "long":
-        batches[:WARMUP] = [{k: v[:, : options.long_warm_up] for k, v in batch.items()} for batch in batches[:WARMUP]]
     # bf16 is what a user with a newer card would choose for a model that fp16 cannot hold.
     usual = NAMES if part == "methods" else ["stock bf16"] if "flan" in workload.model else []
     return compare(workload, batches, options.methods or usual, device)

@@ -42,9 +42,8 @@ def compare(workload: Workload, batches: Sequence[Batch], names: Sequence[str], 
     figures["time_over_stock"] = statistics.median(a / b for a, b in pairs)
     figures["estimate"] = against_stock(*(estimated(method, steady[0], workload.length) for method in (own, stock)))
     figures["plan"], figures["share_in_the_plan"] = str(own.engine.plan), own.engine.plan.share_16bit
-    if warm_up[0]["input_ids"].shape == steady[0]["input_ids"].shape:
-        added = warm_up_seconds - WARMUP * statistics.median(figures["seconds"])
-        figures["warm_up_in_fp32_steps"] = added / statistics.median(results["fp32"]["seconds"])
+    added = warm_up_seconds - WARMUP * statistics.median(figures["seconds"])
+    figures["warm_up_in_fp32_steps"] = added / statistics.median(results["fp32"]["seconds"])
     if workload.is_random and workload.width <= 512:
         fresh = methods.make("autoprec", model, optimizer, workload)
         figures["warm_up_peak_bytes"] = _peak_and_syncs(fresh, warm_up, device)[0]
