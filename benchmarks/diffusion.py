@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers as tf
-from peft import LoraConfig
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from benchmarks.architectures import Architecture, plant
@@ -89,7 +89,7 @@ def build(name: str, variant: str, batch: Batch) -> DiffusionStep:
     for weight in step.parameters():
         weight.data.clamp_(-6e4, 6e4)
     step.half().requires_grad_(False)
-    step.denoiser.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    inject_adapter_in_model(LoraConfig(r=4, target_modules=["to_q", "to_k", "to_v", "to_out.0"]), step.denoiser)
     for key, weight in step.denoiser.named_parameters():
         if weight.requires_grad:
             weight.data = weight.data.float().normal_(std=0.02) if "lora_B" in key else weight.data.float()

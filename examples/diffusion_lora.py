@@ -24,14 +24,15 @@ def load(name):
 def tiny():
     vae = diffusers.AutoencoderKL(norm_num_groups=8)
     vae.encoder.conv_in.weight.data *= 2e5
-    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
-    unet = diffusers.UNet2DConditionModel(block_out_channels=[32], cross_attention_dim=32, norm_num_groups=8, **blocks)
+    widths = {"block_out_channels": [32], "cross_attention_dim": 32, "norm_num_groups": 8, "layers_per_block": 1}
+    unet = diffusers.UNet2DConditionModel(**widths, **blocks, mid_block_type=None)
     return vae, transformers.T5EncoderModel(transformers.T5Config(**sizes, vocab_size=1000)), unet
 
 
 def batches(size, device):
-    for _ in range(8):
+    for _ in range(4):
         yield torch.rand(2, 3, size, size, device=device) * 2 - 1, torch.randint(1000, (2, 16), device=device)
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import transformers as tf
@@ -10,8 +12,11 @@ from accelerate.state import AcceleratorState, GradientState
 from support import arguments
 from torch import nn
 
+import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, with_autoprec
+from autoprec.engine import engine_over
 from autoprec.runtime.rehearsal import rehearsal
+from autoprec.session.session import Session
 from benchmarks.instruments import gradient_error, gradients
 
 
@@ -68,9 +73,14 @@ class Step:
 
     def __post_init__(self):
         self.found = []
-        self.optimizer = torch.optim.SGD([w for w in self.model.parameters() if w.requires_grad], lr=0.0)
-        self.optimizer.register_step_pre_hook(lambda *_: self.found.append(gradients(self.model)))
         self.exact = self._stock(copy.deepcopy(self.model).float(), copy.deepcopy(self.helper).float(), False)
+
+    def new_optimizer(self):
+        optimizer = torch.optim.SGD([w for w in self.model.parameters() if w.requires_grad], lr=0.0)
+        optimizer.register_step_pre_hook(lambda *_: self.found.append(gradients(self.model)))
+        return optimizer
+
+    optimizer = functools.cached_property(new_optimizer)
 
     def whole(self, x, model=None):
         return self.loss(model or self.model, x, self.target(self.helper, x))
@@ -165,4 +175,71 @@ def in_collator(step, folder):
     return in_compute_loss(step, folder, in_collator=True)
 
 
-LOOPS = [in_closure, before_closure, unprepared, prepared, before_there_is_a_model, in_compute_loss, in_collator]
+def under_autocast(step, folder, outside=False):
+    """A script's own loop has no folder, so its session is lent one."""
+    sessions = []
+
+    def with_folder(*args, **kwargs):
+        sessions.append(Session(*args, folder=folder, **kwargs))
+        return sessions[-1]
+
+    with mock.patch("autoprec.integrations.loop.Session", with_folder):
+        autoprec.enable(step.config)
+        try:
+            optimizer, scaler = step.new_optimizer(), torch.amp.GradScaler("cpu")
+            for x in step.batches:
+                target = step.target(step.helper, x) if outside else None
+                with torch.autocast("cpu", torch.float16):
+                    loss = step.loss(step.model, x, target) if outside else step.whole(x)
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        finally:
+            autoprec.disable()
+    return engine_over(sessions[-1])
+
+
+def before_autocast(step, folder):
+    return under_autocast(step, folder, outside=True)
+
+
+def in_training_step(step, folder, in_hook=False, attribute=True):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.Encoder = step.model, step.helper if attribute else None
+
+        def configure_optimizers(self):
+            return step.optimizer
+
+        def on_after_batch_transfer(self, x, index):
+            return x, step.target(step.helper, x) if in_hook else None
+
+        def training_step(self, batch, index):
+            return step.loss(self.model, *batch) if in_hook else step.whole(batch[0])
+
+    plugin = autoprec.AutoPrecPrecision("16-mixed", step.config)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = lightning.Trainer(plugins=[plugin], accelerator="cpu", default_root_dir=folder, max_epochs=1, **quiet)
+    trainer.fit(Module(), dict(enumerate(step.batches)).values())
+    return plugin.autoprec
+
+
+def in_lightnings_hook(step, folder):
+    return in_training_step(step, folder, in_hook=True)
+
+
+def beside_lightnings_module(step, folder):
+    return in_training_step(step, folder, attribute=False)
+
+
+LOOPS = [
+    *(in_closure, before_closure),
+    *(unprepared, prepared, before_there_is_a_model),
+    *(in_compute_loss, in_collator),
+    *(under_autocast, before_autocast),
+    *(in_training_step, in_lightnings_hook, beside_lightnings_module),
+]

@@ -17,7 +17,7 @@ from torch import nn
 from autoprec.config import ConfigSource, config_from_environment, load_config
 from autoprec.engine import AutoPrec, engine_over
 from autoprec.errors import AutoPrecError
-from autoprec.integrations.lightning_steps import RecordedSteps, guarding_step
+from autoprec.integrations.lightning_steps import RecordedSteps, frozen_models_in, guarding_step
 from autoprec.integrations.loop_gradients import backward_unscaled
 from autoprec.runtime import master
 from autoprec.runtime.models import Role, unwrap
@@ -92,6 +92,8 @@ class AutoPrecPrecision:
         for optimizer in real:
             session.add_optimizer(optimizer)
         session.start(training=bool(real))
+        for part in frozen_models_in(module) if real else ():
+            session.helpers.roster.add_part(part, module)
         if before is not None and before.module is module:
             session.load_state_dict(before.session.state_dict())
         records = bool(real) and module.automatic_optimization

@@ -119,6 +119,11 @@ def _as_forward(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
     return region
 
 
+def frozen_models_in(module: nn.Module) -> list[nn.Module]:
+    """Such as a VAE or a teacher."""
+    return [part for part in _models_in(module) if not any(weight.requires_grad for weight in part.parameters())]
+
+
 def _models_in(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if is_collection(child):

@@ -62,6 +62,7 @@ class LoopWatch:
         self._block: tuple[torch.autocast, int] | None = None
         self._plain_call: Any = None
         self._said: set[str] = set()
+        self._early: Any = None
 
     @property
     def loop(self) -> Loop | None:
@@ -98,6 +99,8 @@ class LoopWatch:
             # No `finally`: as Python shuts down, nothing needs undoing.
             yield
             self._stop_looking()
+            if self._early is not None:
+                self._early.end()
             if self.loop is not None:
                 self.loop.end()
 
@@ -115,6 +118,18 @@ class LoopWatch:
     def _made(self, stock: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         self._sight(optimizer)
+        if self._early is None:
+            from autoprec.integrations.early_helpers import EarlyHelpers
+            from autoprec.session.session import Session
+
+            self._early = EarlyHelpers()
+            self.intercept(Session, "add", self._run_begins)
+        if self.loop is None:
+            self._early.look()
+
+    def _run_begins(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._early.end()
+        stock(*args, **kwargs)
 
     def _loaded(self, stock: Callable[..., None], optimizer: Optimizer, state_dict: Any) -> None:
         stock(optimizer, state_dict)
@@ -138,6 +153,8 @@ class LoopWatch:
         if sighting.is_judged:
             return
         sighting.is_judged, weights = True, weights_of(optimizer)
+        if self._early is not None:
+            self._early.stop_looking()
         sessions = [*self.other_sessions(), *([self.loop.session] if self.loop else [])]
         if not any(id(weight) in weights for session in sessions for weight in session.gradients.held):
             self._tell_unmanaged(optimizer, sighting)

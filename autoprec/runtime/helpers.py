@@ -50,6 +50,8 @@ class Helper:
         # Whether it is called inside a pass that the run measures, and so is part of the run's profiles.
         self.in_step = False
         self.widened = False
+        # The run's own model of which it is a frozen part, if any. That one's plan and regions cover it.
+        self.host: nn.Module | None = None
         self.members = set(root.modules())
         # By their names inside the helper: an exit for each way in, and the code of each method that is one.
         self.parts: dict[str, Exit | Code] = {}
@@ -65,7 +67,7 @@ class Helper:
 
     def way_in(self, module: nn.Module, method: str | None) -> tuple[str, Exit, Code | None]:
         """For a module that is called from outside, or a method of one: its name inside the helper and its parts."""
-        name = _joined(self._names.get(unwrap(module), ""), method or "")
+        name = _joined(self._names.get(unwrap(module), ""), f"{method}()" if method else "")
         way_out: Any = self.parts.setdefault(_joined(name, EXIT), Exit())
         code: Any = self.parts.setdefault(name, Code()) if method else None
         return name, way_out, code
@@ -100,7 +102,8 @@ class Helper:
         """Take note of what has been put in force on its modules, and put it in force on its parts."""
         # The regions of a prepared one widen the modules whose weights are in the other 16-bit format.
         foreign = self.prepared and self.own_dtype not in (None, DTYPES[precision.fast])
-        self.precision, self.widened = precision, bool(policies) or foreign
+        self.precision = precision
+        self.widened = foreign or any(one in policies for one in (*self.members, *self.parts.values()))
         for part in self.parts.values():
             part.wide = part in policies
 
@@ -115,8 +118,8 @@ class Helper:
 
     def leave(self, outputs: Any, way_out: Exit, rounds: bool) -> Any:
         """`outputs` as the caller gets them. Under autocast, the caller can use any dtype."""
-        dtype = self.own_dtype if rounds and self.widened and not autocast_dtype(self.device.type) else None
-        dtype = None if self.precision.is_reference else dtype
+        rounds &= self.widened and self.host is None and not self.precision.is_reference
+        dtype = self.own_dtype if rounds and not autocast_dtype(self.device.type) else None
         return map_tensors(lambda x: way_out.forward(x, dtype) if x.ndim and x.is_floating_point() else x, outputs)
 
 

@@ -86,7 +86,7 @@ class Models:
 
     def drop_helper(self, helper: Helper) -> None:
         del self._helpers[helper]
-        if helper.root not in self._roles:
+        if helper.root not in self._roles and helper.host is None:
             self._give_up(helper.root)
         self.scan()
 
@@ -95,7 +95,7 @@ class Models:
         return list(self._helpers)
 
     def has(self, model: nn.Module) -> bool:
-        return model in self._everyone()
+        return model in self._roles or any(helper.root is model for helper in self._helpers)
 
     def every_weight(self) -> dict[str, nn.Parameter]:
         """`named_parameters`, and those of the helpers in the passes which the run measures."""
@@ -143,8 +143,8 @@ class Models:
         self.names = {module: name for name, module in self.modules.items()}
         others: dict[str, nn.Module] = {LOSS: self.loss}
         for helper in self._helpers:
-            helper.prefix = prefixes.get(helper.root, helper.prefix)
-            others.update(helper.named() if helper.in_step or helper.root in prefixes else {})
+            helper.prefix = self.names.get(helper.root, helper.prefix)
+            others.update(helper.named() if helper.in_step or helper.root in self.names else {})
         for name, module in others.items():
             if self.names.setdefault(module, name) == name:
                 self.modules[name] = module
@@ -242,7 +242,8 @@ class Models:
             name = entry.module
             if name not in self.modules or entry.policy in PRODUCTS:
                 name = innermost.get(bare(name), name)
-            if name in self.modules or name == EVERYWHERE or name.startswith(OTHER_MODEL):
+            # Brackets mark a method or the outputs of a helper, which are named only once it has been called.
+            if name in self.modules or name == EVERYWHERE or name.startswith(OTHER_MODEL) or name.endswith(")"):
                 entries[name] = dataclasses.replace(entry, module=name)
             elif not is_adapter(name):
                 raise AutoPrecError(
@@ -262,14 +263,17 @@ class Models:
 
     def _everyone(self) -> list[nn.Module]:
         """The run's own models come last, so that theirs are the regions on a layer which a helper shares."""
-        return [helper.root for helper in self._helpers if helper.root not in self._roles] + self.all
+        apart = (helper for helper in self._helpers if self._roles.keys().isdisjoint((helper.root, helper.host)))
+        return [*(helper.root for helper in apart), *self.all]
 
     def _install(self, model: nn.Module, briefly: bool) -> None:
         """A model that is trained in one run and helps in another gets the widest of their policies."""
+        hosts = [helper.host for helper in self._helpers if helper.root is model]
+        model = next((own for own in self._roles if own in hosts), model)
         others = [run for run in IN_FORCE if run is not self and run.has(model)]
         # A second run that trains the same model replaces the first.
         runs = [self, *(run for run in others if not (model in run._roles and model in self._roles))]
-        helpers = [helper for run in runs for helper in run._helpers if helper.root is model]
+        helpers = [helper for run in runs for helper in run._helpers if model in (helper.root, helper.host)]
         owner = self if self.precision.is_reference else next((run for run in runs if model in run._roles), None)
         precision = (owner or self).precision
         if helpers and not precision.is_reference and (owner is None or owner._roles[model] is Role.HELPER):

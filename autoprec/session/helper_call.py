@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from autoprec.errors import AutoPrecError
-from autoprec.planning.names import is_found
 from autoprec.planning.plan import Plan
 from autoprec.planning.planner import Planner
 from autoprec.planning.policy import Policy
@@ -141,11 +140,7 @@ class HelperCall:
     def _adopt(self, found: Plan) -> None:
         tools, plan = self._tools.alone(), self._tools.tuner.plan
         entries = {entry.module: entry for entry in plan.entries}
-        for entry in found.entries:
-            if entry.policy is not plan.policies.get(entry.module):
-                # A number does not say which model this is.
-                whose = "" if is_found(entry.module) else f" (in the {self._helper})"
-                entries[entry.module] = dataclasses.replace(entry, reason=entry.reason + whose)
+        entries.update({entry.module: entry for entry in found.entries})
         # The estimate is that of the passes which the run measures, and this call is none of them.
         tools.tuner.adopt(tools.prober, dataclasses.replace(plan, entries=tuple(entries.values()), layers=found.layers))
 

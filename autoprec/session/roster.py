@@ -44,6 +44,13 @@ class Roster:
         self._models.apply(tuner.plan.policies)
         return helper
 
+    def add_part(self, part: nn.Module, host: nn.Module) -> None:
+        """Guard a frozen model inside `host`, one of the run's own, whose code calls it from outside `forward`."""
+        if not self.helper_with(part) and part in self._models.names:
+            self._guard(part, self._models.names[part], prepared=False).host = host
+            self._models.scan()
+            self._models.apply(self._models.policies)
+
     def open(self, helper: GuardedHelper, module: nn.Module) -> None:
         """Put a door on a module that turns out to be called from outside."""
         if (module, None) not in helper.doors:
@@ -55,7 +62,8 @@ class Roster:
         """Before `model` gets a name of its own: it, or a part of it, may have been taken for a helper."""
         members, tuner = set(model.modules()), self._tools.tuner
         for helper in list(self._helpers):
-            if helper.root not in self._models.all and (helper.root in members or unwrap(model) in helper.members):
+            overlaps = helper.root in members or unwrap(model) in helper.members
+            if overlaps and helper.host is None and helper.root not in self._models.all:
                 self._release(helper)
                 self._prefixes.discard(helper.prefix)
                 entries = tuple(entry for entry in tuner.plan.entries if not helper.has(entry.module))
@@ -94,7 +102,7 @@ class Roster:
     def _guard(self, root: nn.Module, prefix: str, prepared: bool) -> GuardedHelper:
         helper = GuardedHelper(root, prefix, self._models.precision, prepared)
         for module in outer_modules(root):
-            if root in self._models.all or module not in self._models.names:
+            if root in self._models.names or module not in self._models.names:
                 helper.open(self._keeper, module)
         self._helpers[helper] = None
         self._models.add_helper(helper)

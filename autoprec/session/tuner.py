@@ -9,12 +9,13 @@ import math
 import statistics
 
 from autoprec.config import AutoPrecConfig
-from autoprec.planning.plan import Plan, describe, percent
+from autoprec.planning.plan import Entry, Plan, describe, percent
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import EVERYWHERE
 from autoprec.planning.profile import Profile
 from autoprec.planning.scale import first_scale, fitting_scale
 from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.runtime.helpers import Helper
 from autoprec.session import causes
 from autoprec.session.journal import Journal
 from autoprec.session.loss_scale import LossScale
@@ -157,6 +158,12 @@ class Tuner:
         """Put `plan` in force. After warm-up, say what it adds."""
         before = self.plan.policies
         added = [entry for entry in plan.entries if entry.policy is not before.get(entry.module)]
+        # A helper's number does not say which model it is.
+        numbered = [helper for helper in prober.models.helpers if helper.root in prober.models.all]
+        for helper in numbered:
+            named = {e.module: _about(helper, e) for e in added if helper.has(e.module)}
+            added = [named.get(entry.module, entry) for entry in added]
+            plan = dataclasses.replace(plan, entries=tuple(named.get(entry.module, entry) for entry in plan.entries))
         self.plan = plan
         prober.models.apply(plan.policies)
         if not added:
@@ -303,3 +310,8 @@ class Tuner:
             "Look for an override, or for a cast to 16 bits in the model or the loss.",
             error=error,
         )
+
+
+def _about(helper: Helper, entry: Entry) -> Entry:
+    whose = f" (in the {helper})"
+    return dataclasses.replace(entry, reason=entry.reason.removesuffix(whose) + whose)

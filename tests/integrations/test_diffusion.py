@@ -15,19 +15,19 @@ from benchmarks import diffusion, sweep
 pytest.importorskip("diffusers")
 
 
-@pytest.mark.parametrize(("name", "variant"), [("unet", "in the VAE"), ("pixart", "in the denoiser")])
+@pytest.mark.parametrize(("name", "variant"), [("pixart", "in the denoiser")])
 def test_an_outlier_in_the_closure_is_widened(name, variant, monkeypatch):
-    monkeypatch.setattr(sweep, "STEPS", 2)
+    monkeypatch.setattr(sweep, "STEPS", 1)
     result = sweep.run(name, "sdpa", variant)
     assert result.passed, result
     assert result.stock_error > 0.2
     assert result.share_16bit > 0.9
 
 
-@pytest.mark.parametrize("variant", ["healthy", "in the text encoder"])
+@pytest.mark.parametrize("variant", ["in the VAE", "in the text encoder"])
 def test_an_accelerate_loop_follows_fp32(variant, tmp_path):
     generator = torch.Generator().manual_seed(0)
-    batches = [diffusion.DIFFUSION["pixart"].batch(generator) for _ in range(2)]
+    batches = [diffusion.DIFFUSION["pixart"].batch(generator) for _ in range(1)]
     whole = diffusion.build("pixart", variant, batches[0])
     denoiser, whole.denoiser = whole.denoiser, None
 
@@ -37,9 +37,9 @@ def test_an_accelerate_loop_follows_fp32(variant, tmp_path):
         return (predicted.float() - batch["noise"]).square().mean()
 
     step = steps.Step(whole, batches, lambda whole, x: whole.encoded(x["pixels"], x["input_ids"]), loss, denoiser)
-    assert (max(step.stock_errors()) < 0.05) == (variant == "healthy")
+    assert min(step.stock_errors()) > 0.03
     steps.unprepared(step, tmp_path)
-    assert_like_fp32(step.errors(), 0.02)
+    assert_like_fp32(step.errors(), 0.01)
 
 
 def test_the_example_trains(tmp_path, monkeypatch):

@@ -28,10 +28,6 @@ def no_earlier_run():
     gc.collect()
 
 
-def helper_entries(engine):
-    return [entry for entry in engine.plan.entries if entry.module.startswith("@")]
-
-
 def is_bare(model):
     return not any(callable(value) for module in model.modules() for value in vars(module).values())
 
@@ -42,7 +38,8 @@ def test_an_overflow_that_the_loop_would_zero_is_widened(loop, tmp_path, said):
     assert min(step.stock_errors()) > 0.5
     engine = loop(step, tmp_path)
     assert_like_fp32(step.errors(), 0.01)
-    assert helper_entries(engine) == list(engine.plan.entries) != []
+    assert engine.plan.entries
+    assert all(name.startswith(("@", "Encoder.")) for name in engine.plan.policies)
     assert "Encoder" in str(Plan.load(tmp_path))
     assert "Encoder" in said()
     assert {weight.dtype for weight in step.helper.parameters()} == {torch.float16}
@@ -98,7 +95,7 @@ def test_a_methods_own_arithmetic_is_covered_from_its_first_call(loop, tmp_path)
 
     step = Step(Product().half(), inputs())
     assert min(step.stock_errors()) > 0.2
-    assert "@Product.encode" in loop(step, tmp_path).plan.policies
+    assert "@Product.encode()" in loop(step, tmp_path).plan.policies
     assert_like_fp32(step.errors(), 0.01)
 
 

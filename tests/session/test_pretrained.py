@@ -10,6 +10,7 @@ from conformance.runs import run
 from support import assert_like_fp32, engine_for, fp32_gradients, loss_of, stock_error, trainer_for
 
 from autoprec.runtime.rehearsal import rehearsal
+from benchmarks.helpers import with_flan_t5
 from benchmarks.instruments import LinearFlops, gradient_error, gradients
 from benchmarks.workloads import SAMPLE, Workload
 
@@ -55,3 +56,8 @@ def test_flan_t5_small_has_fp32s_gradients_in_unchanged_code(front_end, tmp_path
     found = run(front_end, Workload(name).load("cpu"), batches_for(name, 2), tmp_path, warmup_steps=1)
     assert list(found.errors) == [1, 2]
     assert_like_fp32(found.errors.values(), 0.02)
+
+
+def test_flan_t5_small_as_a_frozen_fp16_encoder_gives_fp32s_gradients():
+    stock, own = with_flan_t5("encoder", inside=False, steps=1)
+    assert own <= 0.02 < stock
