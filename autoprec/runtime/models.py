@@ -17,7 +17,7 @@ from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.planning.names import LOSS, OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
 from autoprec.planning.policy import EVERYWHERE, PRODUCTS, Policy, fast_format, width
-from autoprec.runtime import regions
+from autoprec.runtime import master, regions
 from autoprec.runtime.attention import set_stand_ins
 from autoprec.runtime.code import Code
 from autoprec.runtime.helpers import Helper
@@ -49,6 +49,8 @@ class Models:
         self._given: dict[nn.Module, Role | None] = {}
         self._roles: dict[nn.Module, Role] = {}
         self.ddp: list[nn.parallel.DistributedDataParallel] = []
+        # What torch.compile has put around the models.
+        self.compiled: list[nn.Module] = []
         self.modules: dict[str, nn.Module] = {}
         self.names: dict[nn.Module, str] = {}
         self.policies: Mapping[str, Policy] = {}
@@ -76,6 +78,7 @@ class Models:
         for wrapper in (model, getattr(model, "_orig_mod", None)):
             if isinstance(wrapper, nn.parallel.DistributedDataParallel) and wrapper not in self.ddp:
                 self.ddp.append(wrapper)
+        self.compiled += [model] if "_orig_mod" in model._modules and model not in self.compiled else []
         self._given.setdefault(unwrap(model), role)
         self._roles.setdefault(unwrap(model), role or Role.HELPER)
         self.scan()
@@ -287,6 +290,9 @@ class Models:
                     policies[module] = policy
         for helper in helpers:
             helper.follow(policies, precision)
+        if policies and owner is None:
+            # A batch norm may now be handed fp32.
+            master.upcast_statistics(model)
         if owner or policies or helpers[0].prepared:
             regions.install(model, policies, precision, briefly)
         else:

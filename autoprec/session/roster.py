@@ -80,7 +80,7 @@ class Roster:
             if not self.helper_with(model):
                 self._guard(model, models.prefixes[model], prepared=True)
         models.scan()
-        self._own_callees = [module for model in models.all for module in outer_modules(model)]
+        self._own_callees = [*models.compiled, *(one for model in models.all for one in outer_modules(model))]
         watch_models(self._tools)
 
     def clear(self) -> None:

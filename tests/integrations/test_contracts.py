@@ -96,6 +96,18 @@ def test_a_modules_call_goes_through_call_impl_and_its_weights_through_parameter
     assert "_orig_mod" in torch.compile(nn.Linear(2, 2), backend="eager")._modules
 
 
+def test_the_compilers_stance_can_be_read_and_autocast_turned_off_for_one_operation():
+    with torch.compiler.set_stance("force_eager"):
+        assert torch._dynamo.eval_frame._stance.stance == "force_eager"
+    with torch.autocast("cpu", torch.bfloat16), torch._C._DisableAutocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.float32
+
+
+def test_adding_zero_times_an_infinity_gives_a_nan(device):
+    one, infinity = torch.ones((), device=device), torch.full((), torch.inf, device=device)
+    assert torch.add(one, infinity, alpha=0).isnan()
+
+
 def test_autograd_numbers_its_nodes_and_names_the_one_that_runs():
     weight, seen = torch.ones(2, requires_grad=True), []
     square = weight * weight
