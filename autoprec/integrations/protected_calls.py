@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -14,9 +14,11 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from autoprec.integrations.calls import CallGuard, GenerateGuard
 from autoprec.runtime import upcast
-from autoprec.runtime.resolver import is_collection
 from autoprec.runtime.tensors import is_transformed
+from autoprec.runtime.trees import is_entry_point, outer_modules
 from autoprec.runtime.wrapper import Wrapper
+from autoprec.session import lookout
+from autoprec.session.doors import in_backward, is_measuring, this_thread
 from autoprec.session.session import Session
 
 
@@ -25,7 +27,7 @@ class _Thread(threading.local):
     calls = 0
 
 
-_this_thread = _Thread()
+_protected = _Thread()
 
 
 class Protector(Protocol):
@@ -33,6 +35,11 @@ class Protector(Protocol):
 
     @property
     def is_in_call(self) -> bool: ...
+
+    @property
+    def is_left_to_a_run(self) -> bool: ...
+
+    def join_run(self) -> bool: ...
 
     def calling(self, entrance: Entrance, repeatable: bool) -> contextlib.AbstractContextManager[Session | None]: ...
 
@@ -74,6 +81,9 @@ class Entrance(_Attached):
     # Under torch.compile, only the model's own call is compiled.
     @torch.compiler.disable(recursive=False)
     def _guarded(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._joins_a_run():
+            # The run has put its own guard in front of this one.
+            return getattr(self.module, self.method)(*args, **kwargs)
         block = self._arrive(args, kwargs)
         if block is None:
             return self.call_inner(*args, **kwargs)
@@ -85,24 +95,38 @@ class Entrance(_Attached):
         self._depart(block, None)
         return outputs
 
-    @torch.compiler.disable
-    def _arrive(self, args: Any, kwargs: Any) -> Any:
+    def _in_charge(self) -> Protector | None:
+        """The protector, if this call is one for it to guard."""
         protector = self.protector
         # In a backward pass, a call is checkpointing's repeat of an earlier one.
-        if protector is None or protector.is_in_call or torch._C._current_graph_task_id() != -1:
+        if protector is None or protector.is_in_call or in_backward() or is_transformed():
             return None
-        if is_transformed():
+        return None if protector.is_left_to_a_run else protector
+
+    @torch.compiler.disable
+    def _joins_a_run(self) -> bool:
+        """A run takes the models that its passes call, and any that is called while it looks for helpers."""
+        run = lookout.active_run()
+        if run is None or is_measuring() or not (run in lookout.watchers() or this_thread.run is run.models):
+            return False
+        protector = self._in_charge()
+        return protector is not None and protector.join_run()
+
+    @torch.compiler.disable
+    def _arrive(self, args: Any, kwargs: Any) -> Any:
+        protector = self._in_charge()
+        if protector is None or (this_thread.run is not None and is_measuring()):
             return None
         has_cache = any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
         block = protector.calling(self, repeatable=not has_cache)
         self.session = block.__enter__()
-        _this_thread.calls += 1
+        _protected.calls += 1
         return block
 
     @torch.compiler.disable
     def _depart(self, block: Any, error: BaseException | None) -> None:
         self.session = None
-        _this_thread.calls -= 1
+        _protected.calls -= 1
         block.__exit__(error and type(error), error, error and error.__traceback__)
 
 
@@ -113,7 +137,7 @@ skip_code(Entrance.__call__.__code__)
 @torch.compiler.assume_constant_result
 def _graph_stays_whole() -> bool:
     """For an entrance in the middle of a graph. A guard would break that, which is worth it only from outside."""
-    return bool(_this_thread.calls or torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph)
+    return bool(_protected.calls or torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph)
 
 
 class CallEntrance(Entrance, CallGuard):
@@ -159,13 +183,11 @@ class CpuNorm(_Attached):
 def open_entrances(model: nn.Module, protector: Protector, present: Sequence[Wrapper]) -> list[Any]:
     """The wrappers that `model` needs beyond those that are `present`, put in place."""
     taken = {(one.module, one.method) for one in present if not isinstance(one, CpuNorm)}
-    # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
-    models = [model, *(module for module in model.modules() if hasattr(type(module), "main_input_name"))]
     norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.GroupNorm))
     made: list[Any] = [] if present else [CpuNorm(module, "_call_impl") for module in norms]
-    for module in dict.fromkeys([*models, *_parts(model)]):
+    for module in dict.fromkeys([model, *outer_modules(model)]):
         if (module, "_call_impl") not in taken:
-            whole = module is protector.model or hasattr(type(module), "main_input_name")
+            whole = is_entry_point(module, protector.model)
             made.append((CallEntrance if whole else PartEntrance)(module, None))  # type: ignore[arg-type]
         if hasattr(type(module), "generate") and (module, "generate") not in taken:
             made.append(GenerateEntrance(module, None))  # type: ignore[arg-type]
@@ -174,11 +196,3 @@ def open_entrances(model: nn.Module, protector: Protector, present: Sequence[Wra
     for wrapper in made:
         wrapper.protector = protector
     return made
-
-
-def _parts(model: nn.Module) -> Iterator[nn.Module]:
-    for child in model.children():
-        if is_collection(child):
-            yield from _parts(child)
-        elif next(child.parameters(), None) is not None:
-            yield child

@@ -19,12 +19,13 @@ from autoprec.errors import AutoPrecError
 from autoprec.integrations.protected_calls import Entrance, open_entrances
 from autoprec.integrations.saved_plans import find_plan, fitted, in_format
 from autoprec.planning.plan import Plan, describe
-from autoprec.planning.policy import Policy
+from autoprec.planning.policy import EVERYWHERE, Policy
 from autoprec.runtime.linear import linear_kind
-from autoprec.runtime.models import Role, device_of, unwrap
+from autoprec.runtime.models import IN_FORCE, Role, device_of, unwrap
 from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.session import shipping
-from autoprec.session.journal import Journal
+from autoprec.session.helpers import active_run, join_active_run
+from autoprec.session.journal import Journal, logger
 from autoprec.session.session import PROTECTION, Session
 
 M = TypeVar("M", bound=nn.Module)
@@ -43,11 +44,19 @@ def protect(model: M, plan: Plan | str | os.PathLike[str] | None = None) -> M:
     _check_arguments(model, plan)
     root = unwrap(model)
     given = None if plan is None else fitted(plan if isinstance(plan, Plan) else Plan.load(plan), root)
-    present = vars(root).get(PROTECTION)
-    if present is not None and given is None:
-        present.cover(root)
+    run, protection = active_run(), vars(root).get(PROTECTION)
+    if run is not None and not run.models.names.keys().isdisjoint(root.modules()) and not _is_helper(root):
+        logger.warning(
+            f"autoprec: the {type(root).__name__} stays under the plan of the run that is training it. "
+            "To protect it by itself, call that run's `remove()` first."
+        )
+        return model
+    if protection is not None and given is None:
+        protection.cover(root)
     else:
-        Protection(root, given or find_plan(root))
+        protection = Protection(root, given or find_plan(root))
+    if run is not None:
+        protection.join_run()
     return model
 
 
@@ -70,6 +79,8 @@ class Protection:
 
     def __init__(self, model: nn.Module, plan: Plan | None) -> None:
         self.__setstate__({"model": model, "entrances": [], "plan": plan and plan.to_dict()})
+        for other in {vars(module).get(PROTECTION) for module in model.modules()} - {None}:
+            other.remove()  # type: ignore[union-attr]
         self.follow()
         self.cover(model)
 
@@ -101,10 +112,25 @@ class Protection:
     def cover(self, module: nn.Module) -> None:
         """Guard the ways into `module`, which is the model or a part of it."""
         self._entrances += open_entrances(module, self, self._entrances)
+        for inner in module.modules():
+            vars(inner)[PROTECTION] = self
+
+    def join_run(self) -> bool:
+        """Make the model a helper of the active run, if there is one. That run guards it until it is removed."""
+        if active_run() is None:
+            return False
+        self._end_run()
+        entries = in_format(self.plan, _format(self.model)).entries if self.plan else ()
+        join_active_run(self.model, [entry for entry in entries if entry.module != EVERYWHERE])
+        return self.is_left_to_a_run
+
+    @property
+    def is_left_to_a_run(self) -> bool:
+        return _is_helper(self.model)
 
     def follow(self) -> None:
         """Outside a call: after the model was moved or cast."""
-        if not self.is_in_call:
+        if not (self.is_in_call or self.is_left_to_a_run):
             with self._turn():
                 self._choose(None, can_profile=False)
 
@@ -140,6 +166,7 @@ class Protection:
         while self._entrances:
             self._entrances.pop().close()
         self._end_run()
+        shipping.take_savers_off(self.model, self)
         for module in self.model.modules():
             if vars(module).get(PROTECTION) is self:
                 del vars(module)[PROTECTION]
@@ -171,8 +198,6 @@ class Protection:
             self._run = run
             run.session.start(training=False)
             shipping.put_savers_on(run.session.models, self)
-            for module in self.model.modules():
-                vars(module)[PROTECTION] = self
             self._weights = _weights_of(self.model)
         return run
 
@@ -192,7 +217,6 @@ class Protection:
         return self._runs[asked]
 
     def _end_run(self) -> None:
-        shipping.take_savers_off(self.model, self)
         if self._run is not None:
             self._run.session.remove()
             self._run = None
@@ -214,8 +238,14 @@ def _check_arguments(model: Any, plan: Any) -> None:
         raise AutoPrecError(f"protect takes a torch module, not a {type(model).__name__}.{hint}")
     if isinstance(model, torch.jit.ScriptModule):
         raise AutoPrecError("a TorchScript model cannot follow a plan. Protect the module that it was made from.")
+    # This refuses the kinds of model that no run takes.
+    shipping.as_models(model)
     if not (plan is None or isinstance(plan, Plan | str | os.PathLike)):
         raise AutoPrecError(f"plan is {plan!r:.80}; give a Plan, or the path of a saved one or of its folder.")
+
+
+def _is_helper(model: nn.Module) -> bool:
+    return any(model in helper.members for run in IN_FORCE for helper in run.helpers)
 
 
 def _weights_of(model: nn.Module) -> object:

@@ -100,7 +100,7 @@ def _plan_in(origin: str) -> Plan | None:
         known = huggingface_hub.try_to_load_from_cache(origin, PLAN_FILE, revision=commit) if commit else None
         path = known or huggingface_hub.hf_hub_download(origin, PLAN_FILE, revision=commit)
     except errors.LocalEntryNotFoundError:
-        logger.info(f"autoprec: the Hub is out of reach, and no plan of {origin} is cached. {_WITHOUT}")
+        logger.info(f"autoprec: no plan of {origin} is cached, and the Hub gives none. {_WITHOUT}")
         return None
     # A name that is no repository's is that of a folder which has gone.
     except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):

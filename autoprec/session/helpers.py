@@ -9,13 +9,14 @@ import contextlib
 import dataclasses
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autoprec.planning.plan import Entry
 from autoprec.planning.planner import Planner
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch
@@ -32,18 +33,27 @@ from autoprec.session.roster import Roster
 from autoprec.session.tools import Tools
 
 
-def join_active_run(model: nn.Module) -> bool:
+def active_run() -> Helpers | None:
+    """The run that `join_active_run` would choose."""
+    if lookout.active_run() is not None:
+        # A run that was dropped without `remove` lingers until it is collected.
+        gc.collect()
+    run: Helpers | None = lookout.active_run()
+    return run
+
+
+def join_active_run(model: nn.Module, entries: Iterable[Entry] = ()) -> bool:
     """Make `model` a helper of the run that is active in this process. False, with nothing done, if there is none.
 
     A run is active from when it is set up for training until it finishes or is removed; of several, the one
     that was last at work counts. The model's calls are then guarded, and its entries are part of the run's plan. A
     model that the run has already stays as it is. With several ranks, all must call this at the same step.
+    `entries` are from a plan of the model's own.
     """
-    # A run that was dropped without `remove` lingers until it is collected.
-    gc.collect()
-    run = lookout.active_run()
-    if run is not None:
-        run.roster.add(model)
+    if (run := active_run()) is not None:
+        helper = run.roster.add(model)
+        if helper is not None and helper.root is unwrap(model):
+            run.roster.widen(helper, entries)
         run.watch(steps=1)
     return run is not None
 

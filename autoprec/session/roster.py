@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from autoprec.planning.names import LOSS, OTHER_MODEL, is_found
+from autoprec.planning.plan import Entry
 from autoprec.runtime.models import Role
 from autoprec.runtime.trees import outer_modules, unwrap
 from autoprec.session.doors import GuardedHelper, Keeper
@@ -50,6 +52,12 @@ class Roster:
             self._guard(part, self._models.names[part], prepared=False).host = host
             self._models.scan()
             self._models.apply(self._models.policies)
+
+    def widen(self, helper: GuardedHelper, entries: Iterable[Entry]) -> None:
+        """Add `entries`, which name modules as the helper itself does, to the run's plan."""
+        tools = self._tools.alone()
+        named = [dataclasses.replace(one, module=f"{helper.prefix}.{one.module}".strip(".")) for one in entries]
+        tools.tuner.adopt(tools.prober, tools.tuner.plan.widened(named))
 
     def open(self, helper: GuardedHelper, module: nn.Module) -> None:
         """Put a door on a module that turns out to be called from outside."""

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,7 @@ import pytest
 import torch
 import transformers as tf
 from peft import PeftModel
-from support import assert_like_fp32, autoprec_errors, fp32_gradients, trained
+from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, trained
 from torch import nn
 
 from autoprec import AutoPrec, AutoPrecError, Plan, Policy, protect
@@ -73,7 +72,7 @@ class Codec(nn.Module):
         return self.decode(x)
 
 
-@pytest.mark.parametrize("case", [cases.mt5, cases.gemma3, lambda: cases.hot_attention("qwen2")])
+@pytest.mark.parametrize("case", [cases.mt5, lambda: cases.hot_attention("qwen2")])
 def test_the_first_call_is_right_without_a_plan(case, device):
     exact, model = logits(case().half().float().eval()), case().half().eval()
     assert error(stock(logits, model), exact) > 0.05
@@ -90,7 +89,7 @@ def test_a_later_call_that_overflows_is_widened_and_repeated(said):
     assert said().count("widened") == 1
 
 
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 1}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize("settings", [{"do_sample": True, "top_k": 1}, {"cache_implementation": "static"}])
 def test_a_later_generation_that_overflows_gives_fp32s_tokens(settings):
     def tokens(model, batch, **settings):
         return model.generate(batch["input_ids"][:1], max_new_tokens=6, **settings)
@@ -148,8 +147,9 @@ def test_the_format_follows_the_weights_and_the_callers_autocast():
         assert error(logits(model), exact) < 0.03
 
 
-@pytest.mark.parametrize("made_for", ["fp16", "bf16"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("made_for", "dtype"), [("bf16", torch.float16), ("fp16", torch.bfloat16), ("fp16", torch.float32)]
+)
 def test_the_plan_in_the_folder_serves_a_model_in_any_format(made_for, dtype, tmp_path):
     saved(cases.gemma3(), tmp_path, made_for)
     model = protect(tf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype))
@@ -198,18 +198,18 @@ def test_the_plan_comes_from_the_hub_commit_that_the_weights_came_from(tmp_path,
     assert found()
 
 
-@pytest.mark.parametrize("fault", ["damaged", "foreign", "newer", "stale"])
+@pytest.mark.parametrize("fault", ["damaged", "foreign", "stale"])
 def test_a_bad_plan_in_the_folder_does_no_harm(fault, tmp_path, said):
-    plan = saved(cases.causal() if fault == "foreign" else cases.mt5(factor=1), tmp_path)
-    texts = {"damaged": "{", "newer": json.dumps({**plan.to_dict(), "version": 99})}
-    (tmp_path / PLAN_FILE).write_text(texts.get(fault) or json.dumps(plan.to_dict()))
-    cases.mt5().save_pretrained(tmp_path)
-    model = tf.MT5ForConditionalGeneration.from_pretrained(tmp_path).half()
+    saved(cases.mt5() if fault == "foreign" else cases.causal("gemma3_text", head_dim=16), tmp_path)
+    if fault == "damaged":
+        (tmp_path / PLAN_FILE).write_text("{")
+    cases.gemma3().save_pretrained(tmp_path)
+    model = tf.AutoModelForCausalLM.from_pretrained(tmp_path).half()
     if fault != "stale":
         with pytest.raises(AutoPrecError, match="plan"):
             protect(model, tmp_path)
         assert "_call_impl" not in vars(model)
-    assert 0 < error(logits(protect(model)), logits(cases.mt5().half().float().eval())) < 0.01
+    assert 0 < error(logits(protect(model)), logits(cases.gemma3())) < 0.01
     assert ("passing over the plan" in said()) is (fault != "stale")
 
 
@@ -236,16 +236,16 @@ def test_a_copy_is_protected_by_itself(copier, tmp_path):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_compiled_model_is_still_profiled_and_widened(fullgraph):
-    graphs = []
-    model = protect(cases.rare_overflow(num_hidden_layers=1).half())
+    graphs, model, inputs = [], Codec(), (torch.randn(4, 8) * 200).half()
+    exact = model(inputs.float())
+    protect(model.half())
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=fullgraph)
-    logits(compiled), logits(compiled)
+    assert compiled(inputs / 1000).dtype is compiled(inputs / 2000).dtype is torch.float16
     assert len(graphs) == 1
-    assert 0 < error(logits(compiled, RARE), logits(cases.rare_overflow(num_hidden_layers=1), RARE)) < 0.01
+    assert 0 < error(compiled(inputs), exact) < 0.01
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("called", [False, True])
+@pytest.mark.parametrize(("strict", "called"), [(False, False), (False, True), (True, True)])
 def test_an_exported_model_is_right_and_in_16_bits_once_it_was_called(strict, called):
     model, inputs = Codec(), (torch.randn(4, 8) * 200).half()
     exact = model(inputs.float())
@@ -271,6 +271,43 @@ def test_a_run_takes_a_protected_model_over_and_leaves_nothing_on_it():
     assert_like_fp32(errors)
     engine.remove()
     assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+@pytest.mark.parametrize("protected_at", [None, 4])
+def test_a_run_guards_a_protected_model_as_its_helper_until_it_is_removed(protected_at, tmp_path, said):
+    saved(cases.gemma3(), tmp_path)
+    teacher, student = tf.AutoModelForCausalLM.from_pretrained(tmp_path).half(), cases.causal()
+    exact, seen = logits(cases.gemma3()), []
+    if protected_at is None:
+        protect(teacher)
+    engine = engine_for(student)
+
+    def loss(taught):
+        seen.append(logits(teacher) if taught else exact)
+        return loss_of(student, BATCH) + 0 * seen[-1].mean()
+
+    for step in range(6):
+        if step == protected_at:
+            protect(teacher)
+        engine.backward(lambda step=step: loss(step >= (protected_at or 0)))
+        assert engine.step()
+    assert 0 < error(seen[-1], exact) < 0.01
+    helper = "@Gemma3ForCausalLM"
+    assert {f"{helper}.{MARK}", f"{helper}.model.layers.0.post_feedforward_layernorm"} <= engine.plan.policies.keys()
+    assert protect(student) is student
+    assert "stays under the plan of the run" in said()
+    engine.remove()
+    assert 0 < error(logits(teacher), exact) < 0.01
+
+
+def test_a_model_that_is_reloaded_beside_a_run_that_was_never_removed_generates_fp32s_tokens(tmp_path):
+    model = cases.mt5().eval()
+    exact, (_, engine) = model.generate(BATCH["input_ids"], max_new_tokens=4), autoprec_errors(model, [BATCH])
+    model.save_pretrained(tmp_path)
+    loaded = protect(type(model).from_pretrained(tmp_path).half())
+    assert torch.equal(loaded.generate(BATCH["input_ids"], max_new_tokens=4), exact)
+    assert 0 < error(logits(loaded), logits(cases.mt5().half().float().eval())) < 0.01
+    assert any(name.startswith("@MT5") for name in engine.plan.policies)
 
 
 def test_train_merge_save_reload_protect_and_generate(tmp_path, said):

@@ -33,6 +33,11 @@ def stepped(model, **config):
     return engine
 
 
+def pinned(model):
+    """A plan with entries, at no cost."""
+    return AutoPrec(model, config={"dtype": "fp16", "overrides": {"*.wo": "fp32"}})
+
+
 def in_a_loop(*models, **settings):
     accelerator = AutoPrecAccelerator(mixed_precision="fp16", cpu=True, **settings)
     *models, optimizer = accelerator.prepare(*models, torch.optim.SGD(models[0].parameters(), 0.0))
@@ -78,7 +83,7 @@ def test_a_model_is_saved_with_its_plan_and_loads_as_stock_does(tmp_path):
 )
 def test_an_adapter_and_the_merged_model_get_the_plan(copier, tmp_path):
     model = cases.lora(cases.mt5())
-    engine, model = stepped(model), copier(model)
+    engine, model = pinned(model), copier(model)
     model.save_pretrained(tmp_path / "adapter")
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert Plan.load(tmp_path / "adapter") == Plan.load(tmp_path / "merged") == engine.plan
@@ -90,7 +95,7 @@ def test_peft_loads_an_adapter_with_a_plan_without_a_word(tmp_path, recwarn):
     cases.mt5().save_pretrained(tmp_path / "base")
     model = cases.lora(tf.MT5ForConditionalGeneration.from_pretrained(tmp_path / "base"))
     model.add_adapter("second", LoraConfig(r=2, target_modules=["q"]))
-    stepped(model)
+    pinned(model)
     model.save_pretrained(tmp_path)
     recwarn.clear()
     for loaded in AutoPeftModel.from_pretrained(tmp_path), PeftModel.from_pretrained(cases.mt5(), tmp_path / "second"):
@@ -102,7 +107,7 @@ def test_peft_loads_an_adapter_with_a_plan_without_a_word(tmp_path, recwarn):
 @pytest.mark.parametrize("how", ["model", "adapter", "while saving"])
 def test_a_push_to_the_hub_takes_the_plan_along(how, uploads, tmp_path):
     model = cases.lora(cases.mt5()) if how == "adapter" else cases.mt5()
-    engine = stepped(model)
+    engine = pinned(model)
     if how == "while saving":
         (tmp_path / PLAN_FILE).write_text("an older one")
         model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
@@ -170,7 +175,7 @@ def test_only_the_first_rank_writes_and_only_while_the_plan_is_in_force(tmp_path
 
 def test_a_plan_that_cannot_be_written_costs_no_weights(tmp_path, said):
     model = cases.mt5()
-    stepped(model)
+    pinned(model)
     (tmp_path / PLAN_FILE).mkdir()
     model.save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors").exists()
