@@ -18,7 +18,7 @@ from autoprec.runtime.models import device_of, unwrap
 from autoprec.runtime.regions import Region
 from autoprec.runtime.tensors import HALVES
 from autoprec.runtime.wrapper import Wrapper
-from autoprec.session.session import Session
+from autoprec.session.session import PROTECTION, Session
 
 _FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 # They cast, scale or replicate by themselves.
@@ -48,9 +48,11 @@ class LoopFinder:
         model = _owner(module)
         inner, device, asked = unwrap(model), device_of(model), _FORMATS[torch.get_autocast_dtype(device_type)]
         others = watch.other_sessions()
-        if device.type != device_type or any(inner in session.models.names for session in others):
-            return True
         optimizers = loop_gradients.holders(watch, model.parameters())
+        # A loop takes a model that it trains over from `protect`, but from no other front end.
+        claimed = any(session.in_force and inner in session.models.names for session in others)
+        if device.type != device_type or (claimed and not (optimizers and PROTECTION in vars(inner))):
+            return True
         if self._is_barred(model, optimizers):
             return True
         if loop is not None and optimizers and loop.is_over_for(optimizers, asked, device):

@@ -161,6 +161,32 @@ def test_a_generator_and_a_critic_take_turns():
     assert found_critic == pytest.approx(exact_critic, rel=0.01)
 
 
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_a_frozen_16_bit_encoder_that_is_called_first_is_protected_from_the_first_step(under_autocast, said):
+    exact = Gated().requires_grad_(False)
+    encoder = nn.Sequential(exact.embed, exact.mlp, exact.norm)
+    wanted, model = encoder(HOT[0]["input_ids"]), nn.Linear(16, 1)
+    encoder.half()
+    assert not encoder(HOT[0]["input_ids"]).isfinite().all()
+    optimizer = sgd(model)
+    for _ in range(4):
+        with torch.autocast("cpu", torch.float16, enabled=under_autocast):
+            features = encoder(HOT[0]["input_ids"])
+        with torch.autocast("cpu", torch.float16):
+            loss = model(features).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        assert torch.allclose(model.weight.grad[0], wanted.mean((0, 1)), atol=0.005)
+    assert UNMANAGED not in said()
+
+
+def test_a_model_that_was_protected_for_inference_goes_on_to_train(said):
+    model = autoprec.protect(Gated())
+    assert_like_fp32(errors_of(model), 0.01)
+    assert UNMANAGED not in said()
+
+
 class Task(nn.Module):
     def __init__(self):
         super().__init__()
