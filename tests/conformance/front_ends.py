@@ -226,6 +226,8 @@ def lightning(automatic):
             max_epochs=max(steps),
             **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
         )
+        # Under DDP, Lightning itself syncs once for each batch, to hear of a SIGTERM.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
         trainer.fit(module, Epoch(), ckpt_path=job.resume_from and job.resume_from / "checkpoint.ckpt")
         loss = trainer.validate(module, loader(job.evaluated), verbose=False)[0]["loss"] if job.evaluated else None
         return plugin.autoprec, loss
