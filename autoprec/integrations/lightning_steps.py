@@ -105,7 +105,9 @@ def guarding_step(module: Any, method: str, session: Session) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for part in (module, *_models_in(module)):
                 stack.enter_context(Outermost.around(guard_calls(part, session), part, depth, lambda _, run, __: run()))
-            return step(*args, **kwargs)
+            # Loss code that training has put in fp32 is likely to be here too.
+            models, callees = session.models, session.helpers.roster.callees
+            return models.loss.forward(lambda: step(*args, **kwargs), callees, models.precision.device_type)
 
     with replaced(module, method, guarded):
         yield

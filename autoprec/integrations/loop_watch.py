@@ -192,6 +192,9 @@ class LoopWatch:
         return stock(block, *error)
 
     def _wants_to_look(self) -> bool:
+        # The compiler enters blocks as it traces them, and cannot have its module calls change meanwhile.
+        if torch.compiler.is_compiling():
+            return False
         # In a backward pass, the block is checkpointing's.
         if torch._C._current_graph_task_id() != -1 or (self.loop is not None and not self.loop.is_looking):
             return False
@@ -239,7 +242,7 @@ def weights_of(optimizer: Optimizer) -> dict[int, torch.Tensor]:
 def _caller_is_the_script() -> bool:
     """False for the autocast block of one of autoprec's regions."""
     frame: Any = sys._getframe()
-    between = ("torch.", "contextlib", __name__, intercepted.__module__)
+    between = ("torch._", "contextlib", __name__, intercepted.__module__)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(between):
         frame = frame.f_back
     return frame is None or not frame.f_globals.get("__name__", "").startswith("autoprec.")

@@ -164,11 +164,12 @@ class Tuner:
             named = {e.module: _about(helper, e) for e in added if helper.has(e.module)}
             added = [named.get(entry.module, entry) for entry in added]
             plan = dataclasses.replace(plan, entries=tuple(named.get(entry.module, entry) for entry in plan.entries))
+        # The ranges that one rank has seen alone are part of the plan too.
+        self.diverged |= not prober.ranks.together and plan != self.plan
         self.plan = plan
         prober.models.apply(plan.policies)
         if not added:
             return
-        self.diverged |= not prober.ranks.together
         self.progress.errors = []
         # Warm-up ends by showing the whole plan.
         if not self.progress.warmup_left:

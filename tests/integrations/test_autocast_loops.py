@@ -219,6 +219,35 @@ def test_a_compiled_model_is_managed_and_still_compiled(in_place):
     assert len(graphs) == 1
 
 
+def test_a_model_that_enters_autocast_in_its_own_forward():
+    class Decorated(Gated):
+        forward = torch.autocast("cpu", torch.float16)(Gated.forward)
+
+    model, exact = Decorated(), fp32_gradients(Gated(), HOT[:1])
+    optimizer = sgd(model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss_of(model, HOT[0]).backward()
+        assert 0 < gradient_error(gradients(model), exact) < 0.01
+        optimizer.step()
+
+
+def test_a_step_that_is_compiled_as_a_whole_runs_as_in_stock_and_is_told_so(said):
+    model = nn.Linear(4, 1)
+    optimizer = sgd(model, 0.1)
+
+    @torch.compile(backend="eager")
+    def loss():
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(torch.ones(4)).sum()
+
+    first = loss()
+    first.backward()
+    optimizer.step()
+    assert loss() < first
+    assert "inside a compiled function" in said()
+
+
 def test_evaluation_is_protected_under_autocast_and_exact_outside_it():
     model = Gated()
     exact = loss_of(model, HOT[0]).item()

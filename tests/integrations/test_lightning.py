@@ -138,6 +138,22 @@ def test_validation_comes_first_and_the_model_is_plain_afterwards(tmp_path):
     assert autoprec.Plan.load(tmp_path).entries
 
 
+def test_loss_code_that_overflows_runs_in_fp32_in_validation_too(tmp_path):
+    class Similarity(Module):
+        def training_step(self, inputs, index):
+            outputs = self.model(inputs) + 400
+            return (outputs @ outputs.T).mean() / 1e5
+
+        def validation_step(self, inputs, index):
+            self.log("loss", self.training_step(inputs, index))
+
+    module, trainer = Similarity(torch.nn.Linear(4, 4)), trainer_in(tmp_path, num_sanity_val_steps=0)
+    data = loader([torch.ones(2, 4)])
+    exact = module.training_step(torch.ones(2, 4), 0).item()
+    trainer.fit(module, data, data)
+    assert float(trainer.callback_metrics["loss"]) == pytest.approx(exact, rel=1e-3)
+
+
 def test_16_bit_weights_are_upcast_and_resume_unrounded_and_stock_reads_the_checkpoint(tmp_path):
     batches, path = [cases.batch()], tmp_path / "saved.ckpt"
     module, trainer = Module(cases.causal().half(), 0.01), trainer_in(tmp_path)
