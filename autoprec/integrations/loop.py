@@ -142,7 +142,8 @@ class Loop:
             # Outside autocast the script has asked for fp32, as many do to evaluate.
             with models.trying({}, fast=Policy.FP32):
                 outputs = plain()
-        for node in (tensor.grad_fn for tensor in floats(outputs) if tensor.grad_fn is not None):
+        nodes: list[Any] = [tensor.grad_fn for tensor in floats(outputs) if tensor.grad_fn is not None]
+        for node in nodes:
             node.metadata[OUTPUT], self._between_steps = True, False
         return outputs
 

@@ -82,13 +82,13 @@ def _scale(watch: LoopWatch, stock: Stock, scaler: GradScaler, outputs: Any) -> 
     scale.growth_interval = scaler.get_growth_interval()
     # The script may fill `grad` by itself, from `torch.autograd.grad` of this loss.
     session.gradients.rescale(scale.get_scale())
-    product = outputs.float() * scale.get_scale()
+    product: Any = outputs.float() * scale.get_scale()
     if product.grad_fn is not None:
         product.grad_fn.metadata[_FACTOR] = scale.get_scale()
     return product
 
 
-def _unscale(watch: LoopWatch, stock: Stock, scaler: GradScaler, optimizer: Optimizer) -> None:
+def _unscale(watch: LoopWatch, stock: Stock, scaler: GradScaler, optimizer: Optimizer) -> Any:
     loop = _loop_of(watch, scaler, optimizer)
     return loop.session.scaler.unscale_(optimizer) if loop else stock(scaler, optimizer)
 
