@@ -14,7 +14,13 @@ from benchmarks.architectures import Architecture, plant
 from benchmarks.workloads import Batch
 
 # Each variant, with the part that gets an outlier.
-VARIANTS = {"healthy": None, "in the VAE": "vae", "in the text encoder": "text_encoder", "in the denoiser": "denoiser"}
+VARIANTS = {
+    "healthy": None,
+    "in the VAE": "vae",
+    "in the text encoder": "text_encoder",
+    "in the denoiser": "denoiser",
+    "in the denoiser, outside attention": "denoiser",
+}
 _WIDTH, _LATENT = 32, 4
 
 
@@ -85,7 +91,7 @@ def build(name: str, variant: str, batch: Batch) -> DiffusionStep:
     """All frozen in fp16, with LoRA on the denoiser's attention."""
     step = DiffusionStep(name).to(batch["pixels"].device)
     if part := VARIANTS[variant]:
-        plant(step, batch, inside=step.get_submodule(part))
+        plant(step, batch, in_attention="outside" not in variant, inside=step.get_submodule(part))
     for weight in step.parameters():
         weight.data.clamp_(-6e4, 6e4)
     step.half().requires_grad_(False)

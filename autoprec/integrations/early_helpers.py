@@ -44,12 +44,15 @@ class EarlyHelpers:
         self._session.helpers.watch()
         return module._call_impl(*args, **kwargs)
 
-    def end(self) -> None:
-        """The run that follows finds the helpers for itself."""
+    def end(self) -> list[nn.Module]:
+        """Take the guards off, and return the helpers that had them."""
         lookout.stop(self)
         session, self._session = self._session, None
-        if session is not None:
-            session.remove()
+        if session is None:
+            return []
+        found = [helper.root for helper in session.models.helpers]
+        session.remove()
+        return found
 
     def stop_looking(self) -> None:
         """For a script that trains outside autoprec's care. The helpers that were found stay guarded."""

@@ -127,9 +127,11 @@ class LoopWatch:
         if self.loop is None:
             self._early.look()
 
-    def _run_begins(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._early.end()
-        stock(*args, **kwargs)
+    def _run_begins(self, stock: Callable[..., None], session: Session, *args: Any, **kwargs: Any) -> None:
+        helpers = self._early.end()
+        stock(session, *args, **kwargs)
+        for helper in helpers:
+            session.helpers.roster.add(helper)
 
     def _loaded(self, stock: Callable[..., None], optimizer: Optimizer, state_dict: Any) -> None:
         stock(optimizer, state_dict)

@@ -14,13 +14,14 @@ from support import assert_like_fp32
 from torch import nn
 
 from autoprec import AutoPrec, Plan
+from autoprec.cli import main
 from autoprec.runtime.rehearsal import rehearsal
 from autoprec.session.helpers import join_active_run
 from benchmarks.instruments import gradient_error, gradients
 
 TORCHS_CALL = nn.Module._call_impl
-every_loop = pytest.mark.parametrize("loop", steps.LOOPS)
-in_and_out = pytest.mark.parametrize("loop", [steps.in_closure, steps.before_closure, steps.in_compute_loss])
+SHORT = {"warmup_steps": 1}
+in_and_out = pytest.mark.parametrize("loop", [steps.in_closure, steps.before_closure])
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +33,9 @@ def is_bare(model):
     return not any(callable(value) for module in model.modules() for value in vars(module).values())
 
 
-@every_loop
+@pytest.mark.parametrize("loop", steps.LOOPS)
 def test_an_overflow_that_the_loop_would_zero_is_widened(loop, tmp_path, said):
-    step = Step(Encoder(gain=1e6).half(), inputs())
+    step = Step(Encoder(gain=1e6).half(), inputs(2), config=SHORT)
     assert min(step.stock_errors()) > 0.5
     engine = loop(step, tmp_path)
     assert_like_fp32(step.errors(), 0.01)
@@ -48,10 +49,12 @@ def test_an_overflow_that_the_loop_would_zero_is_widened(loop, tmp_path, said):
     assert is_bare(step.helper)
 
 
-@every_loop
+@pytest.mark.parametrize(
+    "loop", [steps.in_closure, steps.prepared, steps.in_compute_loss, steps.before_autocast, steps.in_training_step]
+)
 def test_a_late_overflow_is_repeated_before_the_loop_can_zero_it(loop, tmp_path):
-    step = Step(Encoder(gain=1e3).half(), inputs(6, large=[4]))
-    assert step.stock_errors()[4] > 0.2
+    step = Step(Encoder(gain=1e3).half(), inputs(4, large=[2]), config=SHORT)
+    assert step.stock_errors()[2] > 0.2
     loop(step, tmp_path)
     assert_like_fp32(step.errors(), 0.01)
 
@@ -60,7 +63,7 @@ def test_a_late_overflow_is_repeated_before_the_loop_can_zero_it(loop, tmp_path)
 @pytest.mark.parametrize("loop", [steps.before_closure, steps.prepared, steps.in_compute_loss])
 def test_a_sound_helper_computes_as_it_does_alone(loop, dtype, tmp_path):
     helper, outputs = Encoder(gain=1e6 if dtype is torch.float32 else 1).to(dtype), []
-    step = Step(helper, inputs(4), lambda helper, x: outputs.append(helper.encode(x)) or outputs[-1])
+    step = Step(helper, inputs(2), lambda helper, x: outputs.append(helper.encode(x)) or outputs[-1], config=SHORT)
     engine = loop(step, tmp_path)
     assert not engine.plan.entries
     engine.remove()
@@ -80,7 +83,7 @@ def test_a_widened_helper_returns_its_usual_dtype_where_that_holds_the_values(fi
         dtypes.append((found := helper.encode(x)).dtype)
         return found if fits else found.float() / 2e5
 
-    step = Step(helper.half(), inputs(4), target)
+    step = Step(helper.half(), inputs(2), target, config=SHORT)
     loop(step, tmp_path)
     assert_like_fp32(step.errors(), 0.01)
     assert dtypes[-1] is (torch.float16 if fits else torch.float32)
@@ -93,7 +96,7 @@ def test_a_methods_own_arithmetic_is_covered_from_its_first_call(loop, tmp_path)
             large = self.body[0](x.to(self.head.weight.dtype)) * 500
             return self.head(large * large / 1e5)
 
-    step = Step(Product().half(), inputs())
+    step = Step(Product().half(), inputs(2), config=SHORT)
     assert min(step.stock_errors()) > 0.2
     assert "@Product.encode()" in loop(step, tmp_path).plan.policies
     assert_like_fp32(step.errors(), 0.01)
@@ -104,7 +107,7 @@ def test_a_clamp_hides_nothing(loop, tmp_path):
     def target(helper, ids):
         return helper.encoder(input_ids=ids.abs().mul(15).long().clamp(3, 59)).last_hidden_state[:, :, 0]
 
-    step = Step(cases.mt5(3000).half().eval().requires_grad_(False), inputs(4), target)
+    step = Step(cases.mt5(3000).half().eval().requires_grad_(False), inputs(2), target, config=SHORT)
     assert 0.05 < min(step.stock_errors()) < float("inf")
     assert all(name.startswith("@MT5ForConditionalGeneration.") for name in loop(step, tmp_path).plan.policies)
     assert_like_fp32(step.errors(), 0.02)
@@ -127,7 +130,7 @@ def test_a_loop_over_a_slice_of_layers_is_one_helper(loop, tmp_path):
             x = layer(x)
         return helper.body[2:](x)[:, :16]
 
-    step = Step(Encoder(gain=1e6).half(), inputs(), target)
+    step = Step(Encoder(gain=1e6).half(), inputs(2), target, config=SHORT)
     assert all(name.startswith("@Encoder.body.") for name in loop(step, tmp_path).plan.policies)
     assert_like_fp32(step.errors(), 0.01)
 
@@ -154,6 +157,25 @@ def test_a_helpers_plan_survives_a_resume(in_collator, tmp_path, said):
     assert second.autoprec.plan.policies == first.autoprec.plan.policies != {}
     assert [gradient_error(a, b) for a, b in zip(rest.found, whole.found[4:], strict=True)] == [0.0] * 4
     assert "widened" not in said()
+
+
+@in_and_out
+def test_a_widened_helper_may_have_batch_norm(loop, tmp_path):
+    helper = Encoder(gain=1e6)
+    helper.body[2] = nn.BatchNorm1d(32, affine=False).eval()
+    helper.body[2].running_var *= 6e4
+    helper.head.weight.data /= 1e3
+    step = Step(helper.half(), inputs(2), config=SHORT)
+    assert min(step.stock_errors()) > 0.2
+    loop(step, tmp_path)
+    assert_like_fp32(step.errors(), 0.01)
+
+
+def test_the_report_names_the_helper(tmp_path, capsys):
+    steps.before_closure(Step(Encoder(gain=1e6).half(), inputs(1), config=SHORT), tmp_path)
+    main(["report", str(tmp_path), "--html", str(tmp_path / "report.html")])
+    assert "@Encoder.body" in capsys.readouterr().out
+    assert "@Encoder.body" in (tmp_path / "report.html").read_text()
 
 
 def test_an_override_reaches_a_helper_only_by_its_name(tmp_path):

@@ -45,7 +45,7 @@ def test_a_loss_that_overflows_runs_in_fp32_and_the_models_do_not(loss, loop, tm
     assert dtypes == [torch.float16] * 2
 
 
-@replayable
+@pytest.mark.parametrize("loop", [steps.in_closure, steps.in_compute_loss, steps.in_training_step])
 def test_a_loss_that_overflows_late_is_replayed(loop, tmp_path):
     def loss(model, x, target):
         large = x.to(target.dtype)
@@ -69,6 +69,14 @@ def test_a_loss_in_fp32_may_use_16_bit_weights_and_write_in_place(tmp_path):
     table = table.half()
     assert "@loss" in steps.in_closure(step, tmp_path).plan.policies
     assert_like_fp32(step.errors(), 0.01)
+
+
+def test_a_compiled_model_stays_in_16_bits_under_a_loss_in_fp32(tmp_path):
+    step = Step(Encoder().half(), inputs(2), loss=style, config={"warmup_steps": 1})
+    step.exact = [{f"_orig_mod.{name}": gradient for name, gradient in one.items()} for one in step.exact]
+    step.model = torch.compile(step.model, backend="eager")
+    assert "@loss" in steps.in_closure(step, tmp_path).plan.policies
+    assert 1e-4 < min(step.errors()) <= max(step.errors()) < 0.01
 
 
 def test_a_saved_plan_keeps_a_perceptual_network_in_16_bits(tmp_path):
