@@ -145,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/sweep", description=__doc__)
     parser.add_argument("names", nargs="*", help="architectures to run (default: all tiny ones)")
     parser.add_argument("--pretrained", action="store_true", help="add four models from the Hub")
+    parser.add_argument("--diffusion", action="store_true", help="add a UNet and a diffusion transformer")
     parser.add_argument("--json", type=Path, help="write the results here")
     options = parser.parse_args()
     logging.getLogger("autoprec").setLevel(logging.ERROR)
@@ -153,7 +154,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results = []
     groups = ((TINY, VARIANTS), (DIFFUSION, tuple(diffusion.VARIANTS)), (PRETRAINED, PRETRAINED_VARIANTS))
-    for name in [*(options.names or [*TINY, *DIFFUSION]), *(PRETRAINED if options.pretrained else ())]:
+    added = [*(DIFFUSION if options.diffusion else ()), *(PRETRAINED if options.pretrained else ())]
+    for name in [*(options.names or TINY), *added]:
         for attention in ("eager", "sdpa"):
             for variant in next((variants for group, variants in groups if name in group), VARIANTS):
                 if result := run(name, attention, variant, device):
