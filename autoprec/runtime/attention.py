@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -38,9 +39,8 @@ class _Redirected:
     """A model's config as one attention module sees it."""
 
     def __init__(self, original: Any) -> None:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(_NAME, like_flash_attention)
+        # Only a transformers model has such a config, so the library is loaded already.
+        sys.modules["transformers"].AttentionInterface.register(_NAME, like_flash_attention)
         self.original = original
 
     @property

@@ -249,7 +249,7 @@ def test_a_saved_plan_takes_the_place_of_warm_up(tmp_path):
     second = trained(model, DATA, tmp_path, extra={"autoprec": {"plan": tmp_path / "first/autoprec_plan.json"}})
     assert len(calls) == len(CALM)
     assert close(logged(second), logged(first))
-    assert json.loads((tmp_path / "autoprec_plan.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "autoprec_plan.json").read_text())["version"] == 2
 
 
 def test_two_gpus_in_a_notebook_fall_back_to_one(tmp_path, said):
