@@ -59,5 +59,5 @@ def test_flan_t5_small_has_fp32s_gradients_in_unchanged_code(front_end, tmp_path
 
 
 def test_flan_t5_small_as_a_frozen_fp16_encoder_gives_fp32s_gradients():
-    stock, own = with_flan_t5("encoder", inside=False, steps=1)
+    stock, own = with_flan_t5("encoder", inside=False)
     assert own <= 0.02 < stock
