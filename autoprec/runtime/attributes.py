@@ -45,7 +45,8 @@ class Attributes:
                 if value is _ABSENT:
                     del fields[name]
         for name, contents in self._contents.items():
-            if not _same_items(container := self._values[name], contents):
+            # Most are a module's empty dicts of hooks.
+            if ((container := self._values[name]) or contents) and not _same_items(container, contents):
                 changed.add(name)
                 container.clear()
                 (container.extend if isinstance(container, list | deque) else container.update)(contents)
@@ -61,7 +62,7 @@ def held_tensors(attributes: dict[str, Any]) -> Iterator[tuple[Slot, torch.Tenso
     for name, value in attributes.items():
         if isinstance(value, torch.Tensor):
             yield (name, None), value
-        elif type(value) in _MAPPINGS:
+        elif type(value) in _MAPPINGS and value:
             yield from (((name, key), item) for key, item in value.items() if isinstance(item, torch.Tensor))
         elif type(value) in (list, tuple, deque):
             yield from (((name, None), item) for item in value if isinstance(item, torch.Tensor))

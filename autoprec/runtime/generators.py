@@ -56,7 +56,7 @@ def reachable(function: Callable[[], Any], modules: Collection[torch.nn.Module])
     # A model's own code and attributes are searched wherever in it they lie.
     own = (value for module in modules for name, value in vars(module).items() if name not in _MODULE_FIELDS)
     nearest = [function, *{type(module) for module in modules}, *own]
-    seen: dict[int, Any] = {}
+    seen: dict[int, Any] = {id(module): module for module in modules}
     for _ in range(_DEPTH):
         new = {id(value): value for value in nearest if id(value) not in seen and not issubclass(type(value), _OPAQUE)}
         seen |= new
