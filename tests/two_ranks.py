@@ -223,8 +223,8 @@ def one_rank_runs_out_of_memory_while_measuring(folder, sharded):
     # Older versions of FSDP cannot go on after a pass that was cut short.
     if sharded and not hasattr(FSDPModule, "reset_iter_state"):
         return
-    # A second failure is in the leaner pass, after which the run goes on unverified.
-    for in_backward, times in ((False, 1), (True, 1), (False, 2)):
+    # The first forward pass only looks for helpers. The third is the leaner one, after which the run is unverified.
+    for in_backward, times in ((False, 2), (True, 1), (False, 3)):
         model, failures = cases.causal(), iter([True] * times)
         norm = model.model.layers[1].input_layernorm
         norm.register_forward_hook(full_in_backward if in_backward else full)
@@ -237,7 +237,7 @@ def one_rank_runs_out_of_memory_while_measuring(folder, sharded):
             assert gradient_error({name: whole(g) for name, g in gradients(model).items()}, exact) < 0.01
             assert engine.step()
         assert not dist.get_rank() or next(failures, None) is None
-        assert (engine.plan.gradient_error is not None) == (times == 1)
+        assert (engine.plan.gradient_error is not None) == (times < 3)
         assert_agree(engine.state_dict())
         engine.remove()
 

@@ -103,11 +103,11 @@ class Helpers:
         self._scouted.add(key)
 
         def run() -> None:
-            # Whatever this raises, the run's own passes will raise too, and deal with.
-            with contextlib.suppress(Exception), _Finite():
+            with _Finite():
                 batch.run()
 
-        with for_this_thread(run=self.models, scouting=True):
+        # An exception has left the pass on every rank by now. The run's own passes will meet it too, and deal with it.
+        with contextlib.suppress(Exception), for_this_thread(run=self.models, scouting=True):
             tools.prober.glance(dataclasses.replace(batch, run=run))
 
     def in_pass(self) -> contextlib.AbstractContextManager[None]:
