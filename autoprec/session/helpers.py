@@ -181,6 +181,9 @@ class Helpers:
             return True
         if lender is None:
             return lookout.active_run() is self
+        # Runs with fp32 outputs guard their models' calls, and a repeat on one rank would upset DDP or FSDP.
+        if any(run.precision.fp32_outputs or run.ddp or run.sharded for run in IN_FORCE if lender in run.all):
+            return False
         return isinstance(vars(lender).get("_call_impl"), Door | None)
 
     def _known_models(self) -> set[nn.Module]:
