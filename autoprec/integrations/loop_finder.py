@@ -18,7 +18,8 @@ from autoprec.runtime.models import device_of, unwrap
 from autoprec.runtime.regions import Region
 from autoprec.runtime.tensors import HALVES
 from autoprec.runtime.wrapper import Wrapper
-from autoprec.session.session import PROTECTION, Session
+from autoprec.session.session import Session
+from autoprec.session.setup import PROTECTION
 
 _FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 # They cast, scale or replicate by themselves.

@@ -26,7 +26,8 @@ from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.session import shipping
 from autoprec.session.helpers import active_run, join_active_run
 from autoprec.session.journal import Journal, logger
-from autoprec.session.session import PROTECTION, Session
+from autoprec.session.session import Session
+from autoprec.session.setup import PROTECTION
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -21,18 +21,18 @@ from benchmarks.instruments import LinearFlops, gradient_error, gradients
 BATCHES = [cases.batch(seed) for seed in range(5)]
 
 OVERFLOWS = {
-    "R1-mt5": cases.mt5,
-    "R1-mt5-fp16-lora": lambda: cases.lora(cases.mt5().half()),
-    "R1-mt5-bf16-lora": lambda: cases.lora(cases.mt5().bfloat16()),
-    "R3-gemma3": cases.gemma3,
-    "R3-gemma3-fp16-lora": lambda: cases.lora(cases.gemma3().half()),
-    "R4-qwen2": lambda: cases.hot_attention("qwen2"),
-    "R4-qwen2-fp16-lora": lambda: cases.lora(cases.hot_attention("qwen2").half()),
-    "R4-phi": lambda: cases.hot_attention("phi"),
-    "R4-gpt-neox": lambda: cases.hot_attention("gpt_neox"),
-    "R6-tiny-stream": cases.tiny_stream,
-    "R7-deberta": cases.deberta,
-    "R7-mask": cases.Masked,
+    "mt5": cases.mt5,
+    "mt5-fp16-lora": lambda: cases.lora(cases.mt5().half()),
+    "mt5-bf16-lora": lambda: cases.lora(cases.mt5().bfloat16()),
+    "gemma3": cases.gemma3,
+    "gemma3-fp16-lora": lambda: cases.lora(cases.gemma3().half()),
+    "qwen2": lambda: cases.hot_attention("qwen2"),
+    "qwen2-fp16-lora": lambda: cases.lora(cases.hot_attention("qwen2").half()),
+    "phi": lambda: cases.hot_attention("phi"),
+    "gpt-neox": lambda: cases.hot_attention("gpt_neox"),
+    "tiny-stream": cases.tiny_stream,
+    "deberta": cases.deberta,
+    "mask": cases.Masked,
 }
 
 
@@ -43,7 +43,7 @@ def test_trains_like_fp32_where_stock_fails(case, device):
     assert_like_fp32(autoprec_errors(model, BATCHES)[0])
 
 
-@pytest.mark.parametrize("case", ["R1-mt5", "R3-gemma3-fp16-lora", "R6-tiny-stream", "R7-deberta"])
+@pytest.mark.parametrize("case", ["mt5", "R3-gemma3-fp16-lora", "R6-tiny-stream", "R7-deberta"])
 def test_range_alone_keeps_every_linear_layer_in_fp16(case, device):
     model = OVERFLOWS[case]().to(device)
     errors, engine = autoprec_errors(model, BATCHES[:1], tolerance=None, warmup_steps=1)
@@ -70,7 +70,7 @@ def test_a_healthy_model_is_left_alone_despite_its_masks(attention, dtype, devic
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("case", ["R1-mt5", "R3-gemma3-fp16-lora", "R4-qwen2-fp16-lora"])
+@pytest.mark.parametrize("case", ["mt5", "R3-gemma3-fp16-lora", "R4-qwen2-fp16-lora"])
 def test_both_kinds_of_checkpointing(case, reentrant, device):
     model = OVERFLOWS[case]().to(device).train()
     exact = [fp32_gradients(model, [batch]) for batch in BATCHES[:4]]

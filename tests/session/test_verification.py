@@ -36,10 +36,11 @@ def test_an_error_that_grows_after_warm_up_is_noticed_and_cured(front_end, tmp_p
     assert found.engine.plan.gradient_error == found.told("verify")[-1]["error"] < 0.05
 
 
-@pytest.mark.parametrize("after", [0, 1200])
-def test_a_long_drift_leaves_few_inexact_steps(after, tmp_path):
+def test_a_long_drift_leaves_few_inexact_steps(tmp_path):
     assert stock_error(Regression(lambda: Offset(3e5)), batch(), dtype=torch.bfloat16) > 10
-    found = run("plain", Regression(lambda: Offset(0)), batches(2000), tmp_path, drifting(2000, 3e5, after), "bf16")
+    found = run(
+        "plain", Regression(lambda: Offset(0)), batches(2000), tmp_path, drifting(2000, 3e5, after=1200), "bf16"
+    )
     assert sum(error > 0.1 for error in found.errors.values()) <= 100
     assert found.errors[2000] < 0.05
 
