@@ -101,7 +101,9 @@ def test_what_sdpa_lacks_is_measured_and_widened(kind, overrides):
     errors, engine = autoprec_errors(model, [batch], exact, overrides=overrides, warmup_steps=1)
     assert_like_fp32(errors, 0.01)
     assert engine.plan.gradient_error == pytest.approx(errors[0], rel=0.3)
-    # Only the widened layer has left the fast kernel, which runs once for each padded row.
+    # In a steady step only the widened layer has left the fast kernel, which runs once for each padded row.
+    kernel.calls = 0
+    engine.backward(lambda: model(**batch).loss)
     assert kernel.calls == 4 * (1 if overrides else 2)
     engine.remove()
     assert all(layer.self_attn.config is model.config for layer in model.model.layers)
