@@ -104,3 +104,16 @@ class Timed(nn.Module):
         steps = (901 + 2 * torch.arange(values.shape[-2], device=values.device)).to(self.embedding[0].weight.dtype)
         angles = steps[:, None].float() * torch.linspace(0.5, 1.5, WIDTH, device=values.device)
         return values * self.embedding(angles.sin())
+
+
+class ChangesItsState(torch.autograd.Function):
+    """Passes a loss on, and like a fused one changes its saved state in backward."""
+
+    @staticmethod
+    def forward(ctx, loss):
+        ctx.factor = torch.ones(())
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.factor.mul_(gradient).clone()

@@ -71,7 +71,7 @@ class Session(Setup):
             with self.models.rehearsal():
                 yield
         except BaseException:
-            self._verifier.after_forward()
+            self._verifier.abandon()
             self._step.abandon()
             raise
 

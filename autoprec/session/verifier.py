@@ -60,6 +60,11 @@ class Verifier:
         if self._watch is not None:
             self._watch.close()
 
+    def abandon(self) -> None:
+        """The real pass has raised too, so a measuring pass that failed was no fault of the measuring."""
+        self.after_forward()
+        self._results = {key: result for key, result in self._results.items() if not (result and result.failed)}
+
     def missed(self) -> None:
         """No model's call has led to this step's loss. It counts, or the scale would be searched for for ever."""
         self._results[None] = Verification()

@@ -6,6 +6,7 @@ allow_bf16: auto
 warmup_steps: 3
 headroom: 4
 tolerance: 0.05
+verify_every: auto
 overrides: {} # such as {lm_head: fp32}
 on_bad_batch: skip
 max_consecutive_skips: 20

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as tf
 from loops import errors, exact_steps, loop, own_loss
+from mechanisms import ChangesItsState
 from support import (
     assert_like_fp32,
     autoprec_errors,
@@ -96,17 +97,7 @@ def test_a_loop_that_did_not_ask_for_fp16_sees_no_loss_scale():
 
 
 def test_a_backward_pass_that_overwrites_its_saved_tensors():
-    class Fused(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, loss):
-            ctx.factor = torch.ones(())
-            return loss.clone()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return ctx.factor.mul_(gradient).clone()
-
-    steps = loop(*prepared(cases.causal()), CALM, lambda model, batch: Fused.apply(own_loss(model, batch)))
+    steps = loop(*prepared(cases.causal()), CALM, lambda model, batch: ChangesItsState.apply(own_loss(model, batch)))
     assert_like_fp32(errors(steps, exact_steps(cases.causal(), CALM)))
 
 

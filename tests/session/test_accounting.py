@@ -13,7 +13,7 @@ import torch._functorch.config
 import transformers as tf
 from conformance.front_ends import OwnStep
 from loops import errors, exact_steps, loop
-from mechanisms import Healthy, Hot, Regression, batch, batches
+from mechanisms import ChangesItsState, Healthy, Hot, Regression, batch, batches
 from support import assert_like_fp32, engine_for, events, logged, loss_of, trained
 from torch.utils.checkpoint import checkpoint
 
@@ -32,17 +32,6 @@ def prepared(model, **settings):
 def test_the_engine_shows_only_its_documented_members():
     public = {name for name in dir(engine_for(Regression())) if not name.startswith("_")}
     assert public == {"backward", "step", "plan", "config", "scaler", "state_dict", "load_state_dict", "remove"}
-
-
-class ChangesItsState(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, loss):
-        ctx.factor = torch.ones(())
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return ctx.factor.mul_(gradient).clone()
 
 
 class OverwritesWhatItSaved(torch.autograd.Function):

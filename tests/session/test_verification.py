@@ -210,6 +210,23 @@ def test_a_later_check_that_does_not_fit_in_memory_is_said_once(tmp_path, said):
 
 def test_a_mistake_in_the_users_code_is_raised_as_it_is(said):
     model = cases.causal()
+    engine = engine_for(model)
     with pytest.raises(IndexError):
-        engine_for(model).backward(lambda: loss_of(model, {**cases.batch(), "input_ids": torch.full((4, 12), 99)}))
+        engine.backward(lambda: loss_of(model, {**cases.batch(), "input_ids": torch.full((4, 12), 99)}))
+    engine.backward(lambda: loss_of(model, cases.batch()))
+    assert engine.step()
     assert "verified" not in said()
+    assert engine.plan.gradient_error < 0.01
+
+
+def test_watching_and_checking_do_not_compile_the_model_again():
+    model, graphs = Regression(Healthy), []
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    engine = engine_for(compiled)
+    for step in range(30):
+        engine.backward(lambda step=step: compiled(**batch(step))["loss"])
+        engine.step()
+        if step == 3:
+            state, count = engine.state_dict(), len(graphs)
+            engine.load_state_dict({**state, "progress": {**state["progress"], "next_check": 10}})
+    assert (engine.state_dict()["progress"]["last_check"], len(graphs)) == (10, count)
