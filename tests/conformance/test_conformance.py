@@ -27,6 +27,7 @@ def two_ranks(tmp_path_factory):
     return folder, python(checks.__file__, folder, ranks=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scenario", "front_end"), checks.pairs(ranks=2))
 def test_on_two_ranks(scenario, front_end, two_ranks):
     folder, process = two_ranks[0] / scenario / front_end, two_ranks[1]

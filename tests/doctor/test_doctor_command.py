@@ -130,6 +130,7 @@ def test_data_without_text_is_refused(content, message, tmp_path):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_flan_t5_small_overflows_in_its_feed_forward_layers(capsys):
     result = json.loads(doctor(capsys, "google/flan-t5-small", "--json")[1])
     fp16 = result["formats"]["fp16"]

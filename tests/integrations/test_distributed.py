@@ -4,6 +4,8 @@ import pytest
 import two_ranks
 from support import python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["ddp", "fsdp2"])
 def results(request, tmp_path_factory):

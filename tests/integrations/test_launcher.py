@@ -49,7 +49,7 @@ sys.exit(0 if accelerator.num_processes > 1 else 7)
 """
 
 
-@pytest.mark.parametrize("ranks", [0, 2], ids=["alone", "torchrun"])
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "torchrun"])
 def test_an_unchanged_script_runs_with_its_arguments_and_exit_code(ranks, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/script.py").write_text(SCRIPT)
@@ -110,6 +110,7 @@ def test_what_cannot_be_run_gets_advice(target, advice, tmp_path, monkeypatch):
         launcher.run(target, [])
 
 
+@pytest.mark.slow
 def test_trls_own_command_trains_a_model_that_overflows_in_its_child_process(tmp_path):
     pytest.importorskip("trl")
     model, tokenizer = cases.rare_overflow(), cases.tokenizer()

@@ -213,5 +213,6 @@ def test_a_metric_that_the_task_lacks_is_refused_before_training(autoprec, tiny)
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_the_quickstarts_own_model_learns(autoprec):
     assert_learnt(autoprec("train", "quickstart", "training.max_steps=3", "training.output_dir=out"))
