@@ -29,7 +29,7 @@ LIST_VERSION = 1
 _KNOWN = re.compile(
     r"(.*/)?(adapter_|pytorch_)?model[-\w]*\.(safetensors|bin)(\.index\.json)?|.*/(\.metadata|\w+\.distcp)"
     r"|(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states|custom_checkpoint)\w*\.(pth?|bin|pkl)"
-    r"|(.*/)?(adapter_|generation_)?config\.json|(trainer_state|tokenizer\w*|autoprec_(plan|state))\.json"
+    r"|(.*/)?((adapter_|generation_)?config|autoprec_plan)\.json|(trainer_state|tokenizer\w*|autoprec_state)\.json"
     r"|training_args\.bin"
 )
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")

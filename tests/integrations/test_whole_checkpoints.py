@@ -55,6 +55,8 @@ def each_damage(folder, listed):
         content = path.read_bytes()
         for kind, damage in DAMAGE.items():
             unseen = not listed and path.name in UNSEEN_WITHOUT_LIST and (kind == "missing" or path.suffix == ".md")
+            # The first release saved no plan beside a second adapter.
+            unseen |= not listed and kind == "missing" and path == folder / "other/autoprec_plan.json"
             if not (unseen or path.name == "scaler.pt" or (path.name, kind) == (LIST_FILE, "missing")):
                 damage(path)
                 yield path.relative_to(folder).as_posix()

@@ -12,7 +12,7 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 
 def test_a_version_1_plan_opens_whole():
     saved, plan = json.loads((SAMPLES / "v1/autoprec_plan.json").read_text()), Plan.load(SAMPLES / "v1")
-    assert plan.to_dict() == {**saved, "version": 2, "estimate": None}
+    assert plan.to_dict() == {**saved, "version": 2, "estimate": None, "unverified": None}
     assert Policy.RESCALED in plan.policies.values()
 
 

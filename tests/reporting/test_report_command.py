@@ -12,7 +12,7 @@ from torch import nn
 from autoprec import AutoPrec, Plan, Policy
 from autoprec.cli import main
 from autoprec.planning.plan import Entry, Layer, ModelId
-from autoprec.reporting.findings import Diagnosis, Finding, Verdict
+from autoprec.reporting.findings import Diagnosis, Finding, InferenceFinding, Verdict
 from autoprec.reporting.history import read_run
 from autoprec.reporting.page import diagnosis_page
 from autoprec.reporting.terminal import diagnosis_text
@@ -101,7 +101,7 @@ def test_a_large_model_and_a_long_run_stay_short_and_keep_the_outlier(report):
 def test_names_stay_text(report):
     plan = plan_of([ODD], hot=[ODD])
     finding = Finding(Policy.FP16, Verdict.OVERFLOWS, None, (ODD,), plan, 0.05)
-    diagnosis = Diagnosis(ODD, ODD, ODD, (finding,))
+    diagnosis = Diagnosis(ODD, ODD, ODD, (finding,), InferenceFinding(None, None, 1e5, (ODD,), 0.02))
     run = report(plan, [line(1), line(2, ODD, message=ODD), line(2, "stop", message=ODD)])
     for out, page in (run, (diagnosis_text(diagnosis), Page(diagnosis_page(diagnosis)))):
         assert "script" not in page.tags
@@ -151,7 +151,7 @@ def test_a_saved_plan_is_a_report_too(tmp_path, capsys):
     ("name", "content", "message"),
     [
         (f"run/{EVENTS}", line(1, version=2), "Upgrade autoprec"),
-        (f"run/{PLAN}", '{"version": 2}', "Upgrade autoprec"),
+        (f"run/{PLAN}", '{"version": 99}', "Upgrade autoprec"),
         (f"run/{PLAN}", '{"version": 1, "dt', "not valid JSON"),
         (f"run/first/{PLAN}", "", "Runs inside it"),
         ("elsewhere", "", "does not exist"),
