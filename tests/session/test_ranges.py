@@ -43,7 +43,7 @@ def test_trains_like_fp32_where_stock_fails(case, device):
     assert_like_fp32(autoprec_errors(model, BATCHES)[0])
 
 
-@pytest.mark.parametrize("case", ["mt5", "R3-gemma3-fp16-lora", "R6-tiny-stream", "R7-deberta"])
+@pytest.mark.parametrize("case", ["mt5", "gemma3-fp16-lora", "tiny-stream", "deberta"])
 def test_range_alone_keeps_every_linear_layer_in_fp16(case, device):
     model = OVERFLOWS[case]().to(device)
     errors, engine = autoprec_errors(model, BATCHES[:1], tolerance=None, warmup_steps=1)
@@ -70,7 +70,7 @@ def test_a_healthy_model_is_left_alone_despite_its_masks(attention, dtype, devic
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("case", ["mt5", "R3-gemma3-fp16-lora", "R4-qwen2-fp16-lora"])
+@pytest.mark.parametrize("case", ["mt5", "gemma3-fp16-lora", "qwen2-fp16-lora"])
 def test_both_kinds_of_checkpointing(case, reentrant, device):
     model = OVERFLOWS[case]().to(device).train()
     exact = [fp32_gradients(model, [batch]) for batch in BATCHES[:4]]
