@@ -91,6 +91,7 @@ def test_a_half_written_checkpoint_is_refused_by_name(tmp_path):
             trained(cases.causal(), DATA, tmp_path, resume=resume)
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(tmp_path):
     killed = python(__file__, tmp_path, OMP_NUM_THREADS=str(torch.get_num_threads()))
     assert killed.returncode == -signal.SIGKILL, killed.stderr

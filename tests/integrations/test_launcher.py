@@ -49,7 +49,8 @@ sys.exit(0 if accelerator.num_processes > 1 else 7)
 """
 
 
-@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "torchrun"])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [0, 2], ids=["alone", "torchrun"])
 def test_an_unchanged_script_runs_with_its_arguments_and_exit_code(ranks, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/script.py").write_text(SCRIPT)

@@ -51,6 +51,7 @@ def test_flan_t5_base_loaded_in_fp16_has_fp32s_loss(tmp_path, device):
 
 
 @pytest.mark.parametrize("front_end", ["autocast loop", "lightning"])
+@pytest.mark.slow
 def test_flan_t5_small_has_fp32s_gradients_in_unchanged_code(front_end, tmp_path):
     name = "google/flan-t5-small"
     found = run(front_end, Workload(name).load("cpu"), batches_for(name, 2), tmp_path, warmup_steps=1)

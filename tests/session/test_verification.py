@@ -36,6 +36,7 @@ def test_an_error_that_grows_after_warm_up_is_noticed_and_cured(front_end, tmp_p
     assert found.engine.plan.gradient_error == found.told("verify")[-1]["error"] < 0.05
 
 
+@pytest.mark.slow
 def test_a_long_drift_leaves_few_inexact_steps(tmp_path):
     assert stock_error(Regression(lambda: Offset(3e5)), batch(), dtype=torch.bfloat16) > 10
     found = run(
