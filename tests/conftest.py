@@ -16,6 +16,8 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from huggingface_hub import constants, hf_hub_download
 
+from autoprec.session.session import Session
+
 with mock.patch.object(constants, "HF_HUB_OFFLINE", True), contextlib.suppress(ModuleNotFoundError):
     import bitsandbytes  # noqa: F401
 
@@ -51,6 +53,9 @@ def device(request):
 def fresh_state():
     torch.manual_seed(0)
     yield
+    # A run that a test leaves unfinished would take the next test's models for its helpers.
+    for session in Session.live:
+        session.helpers.finish()
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
 

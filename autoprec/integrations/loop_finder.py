@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from autoprec.runtime.models import device_of, unwrap
 from autoprec.runtime.regions import Region
 from autoprec.runtime.tensors import HALVES
 from autoprec.runtime.wrapper import Wrapper
+from autoprec.session import helpers, lookout
 from autoprec.session.session import Session
 from autoprec.session.setup import PROTECTION
 
@@ -31,6 +33,7 @@ class LoopFinder:
 
     def __init__(self, watch: LoopWatch) -> None:
         self._watch = watch
+        self._called_before: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         watch.intercept(Session, "add", self._hand_over)
         watch.intercept(nn.Module, "__getstate__", self._state_for_a_copy)
         watch.intercept(torch.autograd, "backward", functools.partial(loop_gradients.backward, watch))
@@ -48,10 +51,9 @@ class LoopFinder:
             return False
         model = _owner(module)
         inner, device, asked = unwrap(model), device_of(model), _FORMATS[torch.get_autocast_dtype(device_type)]
-        others = watch.other_sessions()
         optimizers = loop_gradients.holders(watch, model.parameters())
         # A loop takes a model that it trains over from `protect`, but from no other front end.
-        claimed = any(session.in_force and inner in session.models.names for session in others)
+        claimed = any(session.in_force and inner in session.models.names for session in watch.other_sessions())
         if device.type != device_type or (claimed and not (optimizers and PROTECTION in vars(inner))):
             return True
         if self._is_barred(model, optimizers):
@@ -61,9 +63,8 @@ class LoopFinder:
             loop = None
         known = loop is not None and inner in loop.session.models.names
         if not (known or optimizers):
-            # It has a plan of its own, or may be a helper in another front end's step.
-            planned = isinstance(vars(inner).get("forward"), Region)
-            if planned or (loop is None and any(session.in_force for session in others)):
+            has_a_plan = isinstance(vars(inner).get("forward"), Region)
+            if has_a_plan or (loop is None and self._may_help_another_run(inner)):
                 return True
         if loop is not None and not known and any(part in loop.session.models.names for part in inner.modules()):
             return False
@@ -71,6 +72,13 @@ class LoopFinder:
             loop = watch.loop = Loop(watch, asked, device)
         loop.take(model, module, optimizers)
         return True
+
+    def _may_help_another_run(self, model: nn.Module) -> bool:
+        """Whether another front end is in the middle of training, so that `model` may be a part of its step."""
+        # Only the first call of a model pays for the garbage collection that rules out a run that was dropped.
+        run = lookout.active_run() if model in self._called_before else helpers.active_run()
+        self._called_before.add(model)
+        return run is not None
 
     def _is_barred(self, model: nn.Module, optimizers: list[Optimizer]) -> bool:
         """What cannot be managed runs as it does in stock, and the first optimizer step says why."""

@@ -259,6 +259,24 @@ def test_evaluation_is_protected_under_autocast_and_exact_outside_it():
     assert b"autoprec" not in pickle.dumps(model)
 
 
+@pytest.mark.parametrize("earlier", ["a Trainer that has finished", "a protected model", "a run that was dropped"])
+def test_evaluation_is_protected_whatever_an_earlier_cell_left(earlier, tmp_path):
+    if earlier == "a Trainer that has finished":
+        kept = trained(Gated(), cases.rows([batch(0, ".")]), tmp_path, tf.Trainer)
+    elif earlier == "a protected model":
+        kept = autoprec.protect(Gated().half())
+    else:
+        kept = Gated()
+        run = autoprec.AutoPrec(kept, sgd(kept), {"dtype": "fp16", "warmup_steps": 1})
+        run.backward(lambda: loss_of(kept, HOT[0]))
+        run.step()
+        kept = run = None
+    model = Gated()
+    exact = loss_of(model, HOT[0]).item()
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        assert loss_of(model, HOT[0]).item() == pytest.approx(exact, rel=1e-3)
+
+
 def test_each_new_model_and_optimizer_get_a_run_of_their_own_and_the_last_is_freed(said):
     first = Gated()
     errors_of(first, batches=[batch(seed, ".") for seed in range(3)])
