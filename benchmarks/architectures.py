@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import transformers as tf
 from torch import nn
 
+from benchmarks.instruments import gradient_error, gradients
 from benchmarks.workloads import Batch
 
 _LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -201,11 +203,14 @@ def is_product(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.Conv2d | tf.pytorch_utils.Conv1D)
 
 
-def plant(model: nn.Module, batch: Batch, in_attention: bool = True, inside: nn.Module | None = None) -> None:
+def plant(
+    model: nn.Module, batch: Batch, in_attention: bool = True, inside: nn.Module | None = None, steady: bool = False
+) -> None:
     """Scale the weights of one layer until its output reaches 200,000.
 
     The layer is the first, from a third of the way through the model, with which fp32 itself stays usable.
-    With `inside`, only that part of the model counts.
+    With `inside`, only that part of the model counts. With `steady`, fp32's own gradient must also be one that noise
+    in the weights' last bits hardly moves.
     """
     peaks: dict[nn.Module, float] = {}
 
@@ -226,7 +231,7 @@ def plant(model: nn.Module, batch: Batch, in_attention: bool = True, inside: nn.
         saved = {name: weight.detach().clone() for name, weight in layer.named_parameters()}
         for weight in layer.parameters():
             weight.data.mul_(2e5 / peaks[layer])
-        if _is_usable(model, batch, loss):
+        if _is_usable(model, batch, loss) and (not steady or _is_steady(model, batch)):
             return
         layer.load_state_dict(saved)
     raise ValueError("no layer can take an outlier")
@@ -238,3 +243,14 @@ def _is_usable(model: nn.Module, batch: Batch, healthy_loss: float) -> bool:
     norm = float(nn.utils.get_total_norm([w.grad for w in model.parameters() if w.grad is not None]))
     model.zero_grad()
     return float(loss.detach()) < 1e6 * healthy_loss and 0 < norm < 1e12
+
+
+def _is_steady(model: nn.Module, batch: Batch) -> bool:
+    found, generator = [], torch.Generator().manual_seed(0)
+    for noise in (0.0, 1e-6):
+        other = copy.deepcopy(model)
+        for weight in other.parameters():
+            weight.data *= 1 + noise * torch.randn(weight.shape, generator=generator).to(weight.device)
+        other(**batch).loss.backward()
+        found.append(gradients(other))
+    return gradient_error(*found) < 0.05

@@ -91,7 +91,7 @@ def build(name: str, variant: str, batch: Batch) -> DiffusionStep:
     """All frozen in fp16, with LoRA on the denoiser's attention."""
     step = DiffusionStep(name).to(batch["pixels"].device)
     if part := VARIANTS[variant]:
-        plant(step, batch, in_attention="outside" not in variant, inside=step.get_submodule(part))
+        plant(step, batch, in_attention="outside" not in variant, inside=step.get_submodule(part), steady=True)
     for weight in step.parameters():
         weight.data.clamp_(-6e4, 6e4)
     step.half().requires_grad_(False)

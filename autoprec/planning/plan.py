@@ -29,7 +29,7 @@ class Entry:
 
     module: str
     policy: Policy
-    # "overflow", "underflow", "clamp", "accuracy" or "override"
+    # "overflow", "underflow", "clamp", "accuracy", "ties" or "override"
     cause: str
     reason: str
     figures: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -221,12 +221,13 @@ def describe(entries: Iterable[Entry]) -> list[str]:
     """A line for each group of alike entries, with the reason of its worst member."""
     groups: dict[tuple[str, Policy, str], list[Entry]] = {}
     for entry in entries:
-        alike = entry.reason if entry.cause == "override" else role(entry.module)
+        alike = entry.reason if entry.cause in ("override", "ties") else role(entry.module)
         groups.setdefault((alike, entry.policy, entry.cause), []).append(entry)
     rows = []
-    for (_, policy, _), members in groups.items():
+    for (_, policy, cause), members in groups.items():
         names = fold(entry.module for entry in members)
         label = names[0] if len(names) == 1 else f"{names[0]} and all inside or alike"
+        label = f"{len(members)} modules" if cause == "ties" else label
         worst = max(members, key=lambda entry: max(entry.figures.values(), default=0.0))
         rows.append((label, str(policy), worst.reason))
     left, middle = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))

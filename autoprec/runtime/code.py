@@ -16,6 +16,7 @@ from autoprec.runtime.tensors import HALVES, cast
 from autoprec.runtime.wrapper import Wrapper
 
 _FUNCTIONAL = ("torch.nn.functional", "torch.functional", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+_CASTS = (torch.Tensor.to, torch.Tensor.type, torch.Tensor.type_as, torch.Tensor.half, torch.Tensor.bfloat16)
 
 
 class Code(nn.Module):
@@ -62,6 +63,10 @@ class _WideOperations(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.Tensor.__setitem__ and isinstance(args[2], torch.Tensor) and args[0].dtype in HALVES:
             args = (*args[:2], cast(args[2], args[0].dtype, only=(torch.float32,)))
+        if func in _CASTS and args[0].dtype is torch.float32:
+            # As in `pixels.to(vae.dtype)`. The fp32 pass does not round there either.
+            result = func(*args, **kwargs)
+            return args[0].to(result.device, copy=True) if getattr(result, "dtype", None) in HALVES else result
         if not _makes_values(func) or kwargs.get("inplace") or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         # The code may have an autocast block of its own.

@@ -15,6 +15,7 @@ from autoprec.planning.policy import EVERYWHERE
 from autoprec.planning.profile import Profile
 from autoprec.planning.scale import first_scale, fitting_scale
 from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.profiling.ties import entries_for_ties
 from autoprec.runtime.helpers import Helper
 from autoprec.session import causes
 from autoprec.session.journal import Journal
@@ -85,6 +86,8 @@ class Tuner:
             scale = suggested
         result = Verification()
         if first or not progress.warmup_left or not self._already_fits(prober, batch, profile):
+            if first and tolerance is not None:
+                self.adopt(prober, self.plan.widened(entries_for_ties(prober, batch, profile)))
             fit = self.fit(prober, batch, reference, scale, calibrate=first)
             if fit.is_overridden and progress.warmup_left:
                 raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.obstacle}")

@@ -70,6 +70,19 @@ def test_where_attention_overflows_one_good_batch_is_not_trusted(device):
     assert_like_fp32(found)
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_all_before_a_hard_maximum_runs_in_fp32(attention, device):
+    model = cases.causal("gpt2", num_hidden_layers=3).eval().to(device)
+    model.set_attn_implementation(attention)
+    model.transformer.h[1].attn.c_attn.weight.data[:, :64] *= 1000
+    assert max(stock_error(model, batch) for batch in BATCHES) > 0.1
+    found, engine = autoprec_errors(model, BATCHES, warmup_steps=1)
+    assert_like_fp32(found)
+    assert engine.plan.policies["transformer.h.0.mlp.c_fc"] is Policy.FP32
+    assert "transformer.h.2.mlp.c_fc" not in engine.plan.policies
+    assert str(engine.plan).count("near ties") == 1
+
+
 def test_no_tolerance_means_no_search():
     found, engine = autoprec_errors(sensitive(500), BATCHES[:1], tolerance=None)
     assert found[0] > 0.1
