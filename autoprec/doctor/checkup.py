@@ -48,8 +48,8 @@ def check_up(
         if broken := causes.broken_weights(prober.models):
             raise AutoPrecError(broken)
         cases = [(batch, prober.reference(batch)) for batch in map(Batch, losses)]
-        for _, reference in cases:
-            _check_reference(reference)
+        for case in cases:
+            _check_reference(prober, *case)
         findings = []
         for dtype in (Policy.FP16, Policy.BF16):
             say(f"measuring {dtype}")
@@ -65,11 +65,12 @@ def _prober(model: nn.Module, dtype: Policy) -> Prober:
     return Prober(models, Snapshots(models.all, None), Ranks(device), Gradients(model.parameters()))
 
 
-def _check_reference(reference: Reference) -> None:
+def _check_reference(prober: Prober, batch: Batch, reference: Reference) -> None:
     if not reference.finite:
-        where = f", first in {reference.first_nonfinite[0] or 'the loss'}" if reference.first_nonfinite else ""
+        origin = prober.origin(batch)
+        where = f" The first such value comes from {origin}." if origin else ""
         raise AutoPrecError(
-            f"the model gives infinities or NaN in fp32 too{where}, so precision is not the cause. "
+            f"the model gives infinities or NaN in fp32 too, so precision is not the cause.{where} "
             "Check its weights and the data."
         )
     if not reference.gradients.any():
@@ -104,7 +105,8 @@ class _Examination:
             plan = dataclasses.replace(plan, gradient_error=statistics.median(after)) if finite else None
 
         widened = [name for name in plan.policies if name != EVERYWHERE] if plan else sorted(overflowing)
-        # An infinity also shows in modules that only receive it, and those need no entry.
+        # An infinity also shows in modules that only receive it. Those have no entry, or one for tiny gradients.
+        overflowing -= {entry.module for entry in plan.entries if entry.cause == "underflow"} if plan else set()
         guilty = [name for name in widened if name in overflowing] or widened
         return Finding(self._dtype, verdict, error, () if verdict is Verdict.OK else (*guilty,), plan, tolerance)
 

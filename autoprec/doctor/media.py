@@ -103,4 +103,4 @@ def _made_speech(random: np.random.Generator, rate: int) -> np.ndarray:
         voice = (strengths * np.sin(2 * math.pi * overtones * time)).sum(axis=0) * np.hanning(len(time))
         syllables.append(voice * (random.uniform() > 0.2))
     wave = np.concatenate(syllables)
-    return (0.4 * wave / abs(wave).max() + random.normal(scale=0.003, size=len(wave))).astype(np.float32)
+    return (0.4 * wave / (abs(wave).max() or 1) + random.normal(scale=0.003, size=len(wave))).astype(np.float32)

@@ -57,6 +57,8 @@ class Source:
 def find_source(name: str) -> Source:
     """Reads only small files, so that a mistake costs no download."""
     place = _saved_part(os.path.expanduser(name))
+    if os.path.isfile(place):
+        raise AutoPrecError(f"{name} is a file. Give the folder that holds the model's config and weights.")
     if (Path(place).is_dir() or is_hub_name(place)) and (file := _find_file(place, _ADAPTER_CONFIG)):
         source = _adapted(name, place, read_json(file, "adapter config"))
     else:

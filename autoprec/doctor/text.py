@@ -82,8 +82,9 @@ def _choose_columns(source: str) -> Layout:
     """The usual columns if the data has them, and otherwise the one or two that hold most text."""
     rows = first_rows(source)
     names = list(dict.fromkeys(name for row in rows for name in row))
-    # With no rows, the reader has the message.
-    if layout := find_layout(_USUAL, names) if rows else _USUAL[0]:
+    if not rows:
+        raise AutoPrecError(f"{source} holds no rows. Check that it is the right file.")
+    if layout := find_layout(_USUAL, names):
         return layout
     lengths: Counter[str] = Counter()
     for row in rows:

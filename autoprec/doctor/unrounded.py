@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -30,6 +31,8 @@ _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh")
 # which overflows from 41 on and does no harm. So a peak counts only once something else uses what came of it.
 _SATURATING = ("tanh", "sigmoid", "erf")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow")
+# On CUDA, their last argument may ask for an fp32 result from fp16 operands, and is then refused for fp32 ones.
+_SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +109,7 @@ class UnroundedPass(TorchDispatchMode):
         self._learned = WeakIdKeyDictionary()
 
     def run(self, batch: Mapping[str, Any]) -> None:
-        with torch.no_grad(), without_fused_encoders(), self._as_half():
+        with torch.no_grad(), without_fused_encoders(), _attention_for_fp32(self.model), self._as_half():
             inputs = map_tensors(_as_half, dict(batch))
             with self:
                 output = self.model(**inputs)
@@ -134,6 +137,8 @@ class UnroundedPass(TorchDispatchMode):
         kwargs = kwargs or {}
         half = _gives_half(func, args, kwargs)
         exact_args, exact_kwargs = _widened(args), dict(zip(kwargs, _widened(kwargs.values()), strict=True))
+        if func in _SOFTMAXES and args[2]:
+            half, exact_args[2] = False, False
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], _Half):
             func(*exact_args, **exact_kwargs)
             with torch._C._DisableTorchDispatch():
@@ -218,6 +223,12 @@ def outputs(output: Any) -> dict[str, torch.Tensor]:
 def is_packed(tensor: torch.Tensor) -> bool:
     """Whether this holds 4-bit weights, which may be stored under any dtype."""
     return hasattr(tensor, "quant_state")
+
+
+def _attention_for_fp32(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Torch picks the kernel by the dtype that a tensor says it has, and CUDA's others take only 16 bits."""
+    on_cuda = any(weight.is_cuda for weight in model.parameters())
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if on_cuda else contextlib.nullcontext()
 
 
 def _as_half(tensor: torch.Tensor) -> torch.Tensor:

@@ -154,7 +154,7 @@ class Protection:
                     self._learn(before, session.plan)
             if due and entrance not in run.profiled:
                 run.attempts[entrance] += 1
-                self._warn("gave no finite pass in fp32 to profile, so only its outputs are checked for overflow.")
+                self._warn("could not be measured in fp32, so only its outputs are checked for overflow.")
 
     def note_tracing(self, entrance: Entrance) -> None:
         """What torch.export records is the plan as it stands, with no check."""

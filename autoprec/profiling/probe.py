@@ -59,12 +59,11 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """A batch in fp32. All but `gradients`, `first_nonfinite` and `masked` is the same on every rank."""
+    """A batch in fp32. All but `gradients` and `masked` is the same on every rank."""
 
     profile: Profile
     finite: bool
     gradients: torch.Tensor
-    first_nonfinite: Site | None
     without_gradient: frozenset[int]
     # Whether any gradient is other than zero.
     has_gradient: bool = True
@@ -226,7 +225,6 @@ class Prober:
             profile=merge_profiles([profile for profile, _, _ in results]),
             finite=not any(failed for _, (failed, _), _ in results),
             gradients=gradients,
-            first_nonfinite=recorder.first_nonfinite(),
             without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*(r[2] for r in results))),
             has_gradient=any(nonzero for _, (_, nonzero), _ in results),
             masked=_masked(outputs),

@@ -127,9 +127,6 @@ class RangeRecorder(InFp32, Tracker):
                 nonfinite[name].add(site)
         return {name: self._summary(r, peaks[name], nonfinite[name]) for name, r in self._records.items()}
 
-    def first_nonfinite(self) -> Site | None:
-        return next((site for site, t in self._sites if not self.ledger.extent(t).high < math.inf), None)
-
     def _summary(self, record: _Record, peaks: dict[str, float], nonfinite: set[str]) -> ModuleProfile:
         ranges: dict[str, Any] = {
             field: functools.reduce(Range.merge, map(self.ledger.range, tickets))

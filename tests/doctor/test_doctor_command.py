@@ -86,6 +86,10 @@ def test_a_model_that_cannot_be_measured_is_refused_before_its_weights_load(conf
     assert message in err
 
 
+def test_a_file_in_place_of_the_models_folder_is_named(capsys):
+    assert "is a file. Give the folder" in doctor(capsys, __file__)[2]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -122,7 +126,7 @@ def test_a_table_with_its_own_column_names_is_read(tmp_path):
     assert sample_texts(str(tmp_path / "rows.csv")) == [(LONG, SHORT)]
 
 
-@pytest.mark.parametrize(("content", "message"), [("x,y\n1,2\n", "no column of text"), ("", "no rows")])
+@pytest.mark.parametrize(("content", "message"), [("x,y\n1,2\n", "no column"), ("", "no rows"), ("x,y\n", "no rows")])
 def test_data_without_text_is_refused(content, message, tmp_path):
     (tmp_path / "rows.csv").write_text(content)
     with pytest.raises(AutoPrecError, match=message):

@@ -55,6 +55,16 @@ def test_an_overflow_names_its_layer_and_the_plan_fixes_a_real_run(tmp_path):
     assert engine.plan.policies == fp16.plan.policies
 
 
+def test_a_module_that_only_receives_an_infinity_is_not_guilty():
+    model = cases.lora(cases.gemma3()).eval()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data *= 1e-3
+    fp16 = examine(model, token_batches()[:1])[0]
+    assert any(entry.cause == "underflow" and "layers.1" in entry.module for entry in fp16.plan.entries)
+    assert fp16.guilty == ("base_model.model.model.layers.0.post_feedforward_layernorm",)
+
+
 def test_a_value_near_the_limit_is_ok_with_a_remark():
     model = Chain(peak=30_000)
     fp16, _ = examine(model, model.batches)
@@ -98,7 +108,7 @@ def test_the_model_is_left_as_it_was():
     assert torch.equal(model(**model.batches[0])["loss"], untouched(**model.batches[0])["loss"])
 
 
-@pytest.mark.parametrize(("factor", "message"), [(float("nan"), "in fp32 too"), (0.0, "gradient is zero")])
+@pytest.mark.parametrize(("factor", "message"), [(float("nan"), "in fp32 too.*from `mul`"), (0.0, "gradient is zero")])
 def test_a_model_with_no_usable_fp32_gradient_gets_no_verdict(factor, message):
     model = Chain(peak=3, loss_factor=factor)
     with pytest.raises(AutoPrecError, match=message):
