@@ -31,7 +31,8 @@ TOLERANCE = 0.02
 PEAK = 2e5
 TEXT = [name for name, found in TINY.items() if found.family not in ("vision", "audio", "vision-language")]
 PRETRAINED = ("google/flan-t5-small", "google/flan-t5-base")
-VARIANTS = ("one channel", "whole layer", "anywhere")
+RESIDUAL = ("one channel", "whole layer")
+VARIANTS = (*RESIDUAL, "anywhere")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Result:
     error: float | None
     """Of the exported folder in fp16. None if the export was refused."""
     refusal: str = ""
+    reported: float | None = None
+    """Export's own error on shuffled tokens."""
 
     @property
     def passed(self) -> bool:
@@ -118,17 +121,19 @@ def run(name: str, variant: str) -> Result:
     stock = half_error(copy.deepcopy(model).half(), model, fresh)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
-            export_model(lambda: copy.deepcopy(model), seen, unseen, Path(folder))
+            outcome = export_model(lambda: copy.deepcopy(model), seen, unseen, Path(folder))
         except Refusal as refusal:
             return Result(name, variant, stock, None, str(refusal).rpartition("\nNothing")[0])
-        return Result(name, variant, stock, half_error(type(model).from_pretrained(folder).half(), model, fresh))
+        error = half_error(type(model).from_pretrained(folder).half(), model, fresh)
+    return Result(name, variant, stock, error, reported=outcome.stress and outcome.stress.error)
 
 
 def table(results: Sequence[Result]) -> str:
     def cell(result: Result) -> str:
         stock = "NaN" if result.stock_error == math.inf else f"{result.stock_error:.1%}"
         exported = "refused" if result.error is None else f"{result.error:.2%}"
-        return f"{stock} → {exported}" + " **miss**" * (not result.passed)
+        rare = f" ({result.reported:.1%})" if (result.reported or 0) > TOLERANCE else ""
+        return f"{stock} → {exported}{rare}" + " **miss**" * (not result.passed)
 
     names = list(dict.fromkeys(result.architecture for result in results))
     lines = [f"| Architecture | {' | '.join(VARIANTS)} |", "|---" * (len(VARIANTS) + 1) + "|"]
@@ -159,6 +164,8 @@ def main() -> None:
         print(results[-1], file=sys.stderr, flush=True)
     print(table(results), flush=True)
     passed = all(result.passed for result in results)
+    for variant in () if options.names else RESIDUAL:
+        passed = passed and sum(r.variant == variant and r.error is not None for r in results) >= 0.75 * len(TEXT)
     for name in PRETRAINED if options.pretrained else ():
         published, exported = pretrained(name)
         for label, found in (("as published", published), ("exported", exported)):

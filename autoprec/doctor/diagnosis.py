@@ -51,13 +51,13 @@ def diagnose(name: str, data: UserData | None) -> Diagnosis:
     own_loss = _has_own_loss(inputs, model_class)
     feed = inputs.for_training if own_loss else inputs.for_inference
     batches = [_moved(feed(part), device) for part in _parts(rows, kind.rows_per_batch)]
-    single_rows = [_moved(inputs.for_inference([row]), device) for row in rows]
+    unlabelled = [_moved(batch, device) for batch in inputs.for_checks(rows)]
 
     model = load_trainable(source, model_class, device)
     losses = [functools.partial(_own_loss if own_loss else _made_up_loss, model, batch) for batch in batches]
     with explained(f"cannot run {name}", OTHER_WAY):
         findings = check_up(model, losses, note)
-    inference = _inference(source, model, single_rows)
+    inference = _inference(source, model, unlabelled)
     sample = f"{count(len(rows), 'row')} of {data.source if data else _BUILT_IN[kind.media]}"
     return Diagnosis(name, sample, hardware.name, findings, inference)
 

@@ -30,7 +30,8 @@ _KEPT_COLUMNS = 4096
 class Answers:
     """A model's outputs on some batches: its logits if it has any, and otherwise all that it returns."""
 
-    values: dict[str, torch.Tensor]
+    values: dict[str, list[torch.Tensor]]
+    """By name, a matrix for each batch, with a row for each position."""
     top: torch.Tensor | None
     """The index of the largest logit at each position."""
     finite: bool
@@ -39,13 +40,17 @@ class Answers:
         """The distance from `exact` as a share of its length, for the output where that is largest."""
         if not self.finite:
             return math.inf
-        errors = []
-        for key, wanted in exact.values.items():
+        return max(float(self.position_errors(exact, key).square().mean().sqrt()) for key in exact.values)
+
+    def position_errors(self, exact: Answers, key: str) -> torch.Tensor:
+        """Each position's distance from `exact` in one output, as a share of a typical position's length."""
+        distances, lengths = [], []
+        for found, wanted in zip(self.values[key], exact.values[key], strict=True):
             # Some models rule tokens out with the lowest number that their dtype has.
             real = wanted > torch.finfo(torch.float32).min
-            distance = (self.values[key] - wanted)[real].double().norm()
-            errors.append(float(distance / wanted[real].double().norm().clamp_min(1e-30)))
-        return max(errors)
+            distances.append((found - wanted).where(real, 0).double().norm(dim=1))
+            lengths.append(wanted.where(real, 0).double().norm(dim=1))
+        return torch.cat(distances) / torch.cat(lengths).square().mean().sqrt().clamp_min(1e-30)
 
     def same_top(self, exact: Answers) -> float | None:
         return None if self.top is None or exact.top is None else float((self.top == exact.top).float().mean())
@@ -71,11 +76,15 @@ def half_answers(model: nn.Module, batches: Sequence[Batch]) -> Answers:
         return Answers({}, None, finite=False)
 
 
-def answers(model: nn.Module, batches: Sequence[Batch], dtype: torch.dtype = torch.float32) -> Answers:
-    """The outputs of a model whose weights are in `dtype`."""
+def answers(
+    model: nn.Module, batches: Sequence[Batch], dtype: torch.dtype = torch.float32, columns: int = _KEPT_COLUMNS
+) -> Answers:
+    """The outputs of a model whose weights are in `dtype`, in at most this many evenly spaced columns."""
     compute_in(model, dtype)
     values: dict[str, list[torch.Tensor]] = {}
     tops, finite = [], True
+    # Some models draw at random even in evaluation, as a masked autoencoder does.
+    torch.manual_seed(0)
     with torch.no_grad(), rehearsal(next(model.parameters()).device.type, dtype):
         for batch in batches:
             found = outputs(model(**cast(dict(batch), dtype, only=(torch.float32,))))
@@ -85,9 +94,9 @@ def answers(model: nn.Module, batches: Sequence[Batch], dtype: torch.dtype = tor
             for key, tensor in found.items():
                 tensor = torch.atleast_1d(tensor)
                 finite = finite and bool(tensor.max().isfinite())
-                kept = tensor[..., :: math.ceil(tensor.shape[-1] / _KEPT_COLUMNS)]
-                values.setdefault(key, []).append(kept.to("cpu", torch.float32, copy=True).flatten())
-    return Answers({key: torch.cat(parts) for key, parts in values.items()}, torch.cat(tops) if tops else None, finite)
+                kept = tensor[..., :: math.ceil(tensor.shape[-1] / columns)]
+                values.setdefault(key, []).append(kept.reshape(-1, kept.shape[-1]).to("cpu", torch.float32, copy=True))
+    return Answers(values, torch.cat(tops) if tops else None, finite)
 
 
 def exact_answers(model: nn.Module, batches: Sequence[Batch]) -> Answers:

@@ -74,6 +74,14 @@ class Inputs:
             batch["decoder_input_ids"] = shifted
         return batch
 
+    def for_checks(self, rows: Sequence[Row]) -> list[Batch]:
+        """Each row by itself, and for text the shortest padded beside a longer one: masks can fail in fp16 too."""
+        groups = [[row] for row in rows]
+        if self.kind.reads_text and self.kind.rows_per_batch > 1 and len(rows) > 1:
+            by_length = sorted(rows, key=lambda row: len(row.text))
+            groups.append([by_length[0], by_length[len(rows) // 2]])
+        return [self.for_inference(group) for group in groups]
+
     @property
     def start_token(self) -> int:
         config = self.source.config

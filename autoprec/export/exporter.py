@@ -26,6 +26,7 @@ from autoprec.doctor.inference import (
 )
 from autoprec.export.flow import saved_weights
 from autoprec.export.folding import Folding, Refusal, fold_model, listed
+from autoprec.export.stress import Stress, StressTest
 from autoprec.planning.plan import number, percent
 
 # A folding is meant to be exact, so in fp32 it may use up only a part of the tolerance.
@@ -43,6 +44,7 @@ class Outcome:
     fp16_error: float
     same_top: float | None
     after: Ranges
+    stress: Stress | None
 
 
 def export_model(
@@ -59,7 +61,7 @@ def export_model(
     model = load()
     note("running the original in fp32")
     # Before the merge, so that a merge which changes the model is caught too.
-    exact = exact_answers(model, unseen)
+    exact, stress_test = exact_answers(model, unseen), StressTest(model, unseen)
     model = merge(model)
     folding, model_class = fold_model(model, seen), type(model)
     note("saving")
@@ -75,7 +77,8 @@ def export_model(
     fp32_error, after = answers(model, unseen).error(exact), measure_ranges(model, unseen)
     note("checking it in fp16")
     half = half_answers(model, unseen)
-    outcome = Outcome(folding, fp32_error, half.error(exact), half.same_top(exact), after)
+    stress = stress_test.run(model) if half.finite else None
+    outcome = Outcome(folding, fp32_error, half.error(exact), half.same_top(exact), after, stress)
     _judge(outcome)
     return outcome
 
@@ -125,12 +128,18 @@ def _judge(outcome: Outcome) -> None:
             "every weight and activation fits fp16, yet the model gives NaN or an overflow error there. Its code "
             "holds a constant that fp16 cannot, such as a mask of -1e9 or a tiny epsilon, and no weight changes that."
         )
+    folded = f" after folding those in {listed(folding.before.overflowing)}" * bool(folding.before.overflowing)
     if outcome.fp16_error > TOLERANCE:
-        folded = f" after folding those in {listed(folding.before.overflowing)}" * bool(folding.before.overflowing)
         raise Refusal(
             f"every value fits fp16{folded}, yet the outputs are {_off(outcome.fp16_error)}, and the tolerance is "
             f"{percent(TOLERANCE)}. The cause is rounding, which no power of two changes. The largest activation "
             f"is {number(after.peak)}, in {listed([after.module])}."
+        )
+    if (stress := outcome.stress) and stress.failed:
+        raise Refusal(
+            f"every value fits fp16{folded}, yet on shuffled tokens the outputs are {_off(stress.error)}, and the "
+            f"tolerance is {percent(TOLERANCE)}. The model is too sensitive for fp16 at {stress.off:,} of "
+            f"{stress.positions:,} positions, as where a large value changes its sign or a router is near a tie."
         )
 
 

@@ -11,6 +11,7 @@ import transformers
 
 from autoprec.console import count, explained
 from autoprec.doctor.batches import Batch
+from autoprec.doctor.inference import TOLERANCE
 from autoprec.doctor.kinds import PROCESSOR_FILES, TOKENIZER_FILES, Inputs, find_inputs
 from autoprec.doctor.loading import check_memory, count_weights, load_unpacked, merged
 from autoprec.doctor.sample import Row, UserData, rows_of
@@ -39,17 +40,16 @@ def run_export(name: str, out: Path, data: UserData | None, overwrite: bool) -> 
     check_memory(source, needed, "its fp32 weights", "Use a larger machine, or call autoprec.protect(model).")
 
     seen, unseen = _rows(inputs, data)
-    batches = [inputs.for_inference([row]) for row in seen]
+    batches = inputs.for_checks(seen)
     if inputs.kind.media is None:
-        batches.append(_scrambled(max(batches, key=lambda batch: batch["input_ids"].numel()), inputs))
+        batches.append(_scrambled(max(batches, key=lambda batch: batch["input_ids"].shape[1]), inputs))
     _share_padding(inputs)
-    if inputs.kind.rows_per_batch > 1:
-        # Padding has ranges of its own.
-        batches.append(inputs.for_inference(rows_of(BUILT_IN[-2:])))
-    held_out = [inputs.for_inference([row]) for row in unseen]
+    held_out = inputs.for_checks(unseen)
     with draft_of(out) as draft, explained(f"cannot export {name}"):
         _save_preprocessing(inputs, draft)
         outcome = export_model(functools.partial(load_unpacked, source, model_class), batches, held_out, draft, merged)
+        # Minutes have passed, and something else may have written there.
+        check_folder(out, overwrite, [])
     return _summary(source, out, outcome, len(unseen))
 
 
@@ -113,6 +113,10 @@ def _summary(source: Source, out: Path, outcome: Outcome, rows: int) -> str:
     ]
     if after.headroom < HEADROOM / 2:
         lines.append("That is little room, so other inputs may overflow. autoprec.protect(model) catches those.")
+    if stress := outcome.stress:
+        lines.append(f"On {count(stress.positions, 'position')} of shuffled tokens, fp16 is {stress.error:.2%} off.")
+        if stress.error > TOLERANCE:
+            lines.append(f"That comes from {stress.off:,} of them, where rounding alone changes the model's answer.")
     merged_note = ", with the adapter merged" if source.adapter else ""
     return "\n".join([*lines, f"Wrote {out}{merged_note}. Load it with dtype=torch.float16; it needs no autoprec."])
 

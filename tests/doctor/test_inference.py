@@ -59,6 +59,15 @@ def test_masks_and_overflows_that_saturate_do_no_harm(function):
     assert finding.peak <= 200
 
 
+def test_cudas_softmax_into_fp32_is_followed():
+    model = Around(100, lambda x: torch._softmax(x, -1, half_to_float=True) * 1e6)
+    assert measure_ranges(model, [{"x": torch.tensor([[8.0, -4.0, 2.0, 1.0]])}]).peak == 100
+
+
+def test_a_model_that_draws_at_random_gets_the_same_draws_in_both_formats():
+    assert checked(100, lambda x: x * torch.rand(4).to(x.dtype)).verdict is Verdict.OK
+
+
 def test_a_clamp_that_hides_an_overflow_does_not_hide_it_here():
     finding = checked(100_000, lambda x: normed(x.clamp(-64_504, 64_504) if x.dtype is torch.float16 else x))
     assert (finding.verdict, finding.peak) == (Verdict.OVERFLOWS, 100_000)

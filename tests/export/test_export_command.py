@@ -49,6 +49,7 @@ def test_the_folder_is_an_ordinary_one_that_is_right_in_fp16(tmp_path, capsys):
     status, said, progress = export(capsys, source, out, "--data", tmp_path / "rows.txt")
     assert status == 0
     assert all(words in said for words in ("overflows in fp16", "on 2 rows not", "in fp32 ", "in fp16 ", "headroom"))
+    assert "positions of shuffled tokens" in said
     assert "tracing the data flow" in progress
     assert sorted(os.listdir(out)) == sorted(os.listdir(source))
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
@@ -138,6 +139,21 @@ def test_nothing_is_overwritten_unasked_and_other_files_stay(tmp_path, capsys):
     assert (out / "config.json").read_text() == "mine"
     assert export(capsys, source, out, "--overwrite")[0] == 0
     assert set(os.listdir(out)) == {"notes.md", *os.listdir(source)}
+
+
+def test_a_folder_that_is_filled_during_the_export_is_not_overwritten(tmp_path, capsys, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.setattr(exporter, "_judge", lambda _: (out / "config.json").write_text("mine"))
+    status, _, error = export(capsys, saved(small(), tmp_path / "model"), out)
+    assert (status, "is not empty" in error, os.listdir(out)) == (1, True, ["config.json"])
+
+
+def test_a_model_that_gives_nan_only_with_padding_is_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(job, "HELD_OUT", [("a short one", "so"), ("a much longer one " * 3, "so")])
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 64}
+    model = tf.LongT5ForConditionalGeneration(tf.LongT5Config(**sizes, local_radius=3, decoder_start_token_id=0))
+    status, _, error = export(capsys, saved(model, tmp_path / "model"), tmp_path / "out")
+    assert (status, "holds a constant that fp16 cannot" in error) == (1, True)
 
 
 @pytest.mark.pretrained

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from autoprec.export import stress
 from autoprec.export.exponents import Exponent
 from autoprec.export.exporter import export_model
 from autoprec.export.flow import Flow, saved_weights
@@ -97,6 +98,32 @@ def test_a_model_that_rounding_ruins_is_refused(tmp_path):
     model.transformer.wpe.weight.data += 100
     with pytest.raises(Refusal, match="The cause is rounding"):
         exported(model, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_that_rounding_ruins_on_some_tokens_does_not_pass_by_luck():
+    assert "too sensitive for fp16" in export.run("gemma3_text", "one channel").refusal
+    # With fewer such tokens, the export goes ahead and reports them.
+    result = export.run("llama", "one channel")
+    assert result.error < 0.005 < 0.02 < result.reported
+
+
+def test_shuffling_keeps_padding_and_the_ends_of_each_row():
+    batch = export.batches("t5", 1, 0)[0]
+    [made] = stress._shuffled([batch], tokens=200, tokens_per_batch=1000)
+    same = (made["input_ids"].view(3, 4, 16) == batch["input_ids"]).all(0)
+    assert same.nonzero().tolist() == [[0, n] for n in (0, 12, 13, 14, 15)] + [
+        [r, n] for r in (1, 2, 3) for n in (0, 15)
+    ]
+
+
+def test_logits_whose_width_is_the_rows_length_are_stressed_too(monkeypatch):
+    monkeypatch.setattr(stress, "_TOKENS", 1000)
+    monkeypatch.setattr(stress, "_LOGITS_PER_BATCH", 1)
+    model = tf.ElectraForPreTraining(tf.ElectraConfig(**cases.SIZES)).eval()
+    batches = [{"input_ids": torch.randint(3, 60, (40, length))} for length in (3, 4)]
+    found = stress.StressTest(model, batches * 2).run(model.half())
+    assert (found.positions > 200, found.off, found.failed) == (True, 0, False)
 
 
 def test_an_epsilon_in_the_code_is_told_from_an_equal_one_in_the_config():
