@@ -88,15 +88,17 @@ class CallGuard(_Guard):
                 # A probe's backward pass must not run into, and free, the graph that made these inputs.
                 return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
 
-        call = self.session.begin_call(Batch(repeat, inputs=inputs[1]), self.module)
         # Entered here, since with `fullgraph` the compiler refuses any generator that it comes upon.
-        rehearsal = contextlib.ExitStack()
-        rehearsal.enter_context(self.session.models.rehearsal())
-        return call, inputs, rehearsal
+        with contextlib.ExitStack() as stack:
+            may_overflow = under_autocast and torch.is_grad_enabled()
+            stack.enter_context(self.session.helpers.loss_lines.around_call(may_overflow))
+            call = self.session.begin_call(Batch(repeat, inputs=inputs[1]), self.module)
+            stack.enter_context(models.rehearsal())
+            return call, inputs, stack.pop_all()
 
     @torch.compiler.disable
-    def _leave(self, outputs: Any, call: Call, inputs: Any, rehearsal: contextlib.ExitStack) -> Any:
-        with rehearsal:
+    def _leave(self, outputs: Any, call: Call, inputs: Any, entered: contextlib.ExitStack) -> Any:
+        with entered:
             if isinstance(outputs, BaseException) and not isinstance(outputs, Exception):
                 raise outputs
             return self.session.end_call(call, outputs, lambda: self._unguarded(*copied(inputs)))
@@ -167,7 +169,7 @@ def guard_generation(model: nn.Module, session: Session) -> contextlib.AbstractC
 @contextlib.contextmanager
 def guard_calls(model: nn.Module, session: Session) -> Iterator[None]:
     """Guards `model(...)` and `model.generate(...)`."""
-    with CallGuard(model, session), guard_generation(model, session):
+    with CallGuard(model, session), guard_generation(model, session), session.helpers.loss_lines.open_loop():
         yield
 
 

@@ -67,11 +67,7 @@ class _WideOperations(TorchFunctionMode):
             # As in `pixels.to(vae.dtype)`. The fp32 pass does not round there either.
             result = func(*args, **kwargs)
             return args[0].to(result.device, copy=True) if getattr(result, "dtype", None) in HALVES else result
-        if not _makes_values(func) or kwargs.get("inplace") or kwargs.get("out") is not None:
-            return func(*args, **kwargs)
-        # The code may have an autocast block of its own.
-        with torch._C._DisableAutocast():
-            return func(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+        return in_fp32(func, args, kwargs) if makes_values(func, kwargs) else func(*args, **kwargs)
 
 
 class _Callee(Wrapper):
@@ -100,9 +96,17 @@ class _Callee(Wrapper):
         return torch.autocast(self._device_type, dtype, cache_enabled=False) if dtype else contextlib.nullcontext()
 
 
-def _makes_values(func: Any) -> bool:
+def in_fp32(func: Any, args: Any, kwargs: Any) -> Any:
+    """One operation, whatever its operands' dtypes and any autocast block around it."""
+    with torch._C._DisableAutocast():
+        return func(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+
+
+def makes_values(func: Any, kwargs: Any) -> bool:
     """Whether `func` computes new tensors, as opposed to views, changes in place, or facts about a tensor."""
     name = getattr(func, "__name__", "")
+    if kwargs.get("inplace") or kwargs.get("out") is not None:
+        return False
     if getattr(func, "__module__", None) in _FUNCTIONAL and not name.endswith("_"):
         return True
     if name.startswith("__"):

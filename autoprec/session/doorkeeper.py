@@ -12,6 +12,7 @@ from autoprec.planning.planner import Planner
 from autoprec.session import lookout
 from autoprec.session.doors import Door, GuardedHelper, for_this_thread, in_backward, is_measuring, this_thread
 from autoprec.session.helper_call import HelperCall
+from autoprec.session.loss_lines import LossLines
 from autoprec.session.roster import only_helps, watch_models
 from autoprec.session.tools import Tools
 
@@ -19,10 +20,17 @@ from autoprec.session.tools import Tools
 class Doorkeeper:
     """A helper inside a replayable pass is measured and replayed with that pass. Any other call is a `HelperCall`."""
 
-    def __init__(self, tools: Tools, planner: Planner, is_due: Callable[[], bool]) -> None:
+    def __init__(self, tools: Tools, planner: Planner, is_due: Callable[[], bool], loss_lines: LossLines) -> None:
         self._tools, self._models, self._planner, self._is_due = tools, tools.models, planner, is_due
+        self._loss_lines = loss_lines
 
     def through(self, door: Door, args: Any, kwargs: Any) -> Any:
+        if is_measuring() or in_backward():
+            return self._through(door, args, kwargs)
+        with self._loss_lines.around_call(may_overflow=door.in_16_bits):
+            return self._through(door, args, kwargs)
+
+    def _through(self, door: Door, args: Any, kwargs: Any) -> Any:
         helper, thread = door.helper, this_thread
         if self._is_another_runs(helper):
             return door.call_inner(*args, **kwargs)

@@ -28,6 +28,7 @@ from autoprec.runtime.trees import device_of, unwrap
 from autoprec.session import lookout
 from autoprec.session.doorkeeper import Doorkeeper
 from autoprec.session.doors import Door, for_this_thread, in_backward, is_measuring, this_thread
+from autoprec.session.loss_lines import LossLines
 from autoprec.session.placement import Placement
 from autoprec.session.roster import Roster
 from autoprec.session.tools import Tools
@@ -63,7 +64,8 @@ class Helpers:
 
     def __init__(self, tools: Tools, planner: Planner, placement: Placement, is_due: Callable[[], bool]) -> None:
         self.models, self._tools = tools.models, tools
-        self.roster = Roster(tools, placement, Doorkeeper(tools, planner, is_due))
+        self.loss_lines = LossLines(tools)
+        self.roster = Roster(tools, placement, Doorkeeper(tools, planner, is_due, self.loss_lines))
         self._steps_left = 0
         # The models for which this step has been scouted.
         self._scouted: set[object] = set()
@@ -120,6 +122,7 @@ class Helpers:
         So a `nan_to_num` in the loss hides nothing, and the step's one sync is enough.
         """
         models, excused = self.models, False
+        self.loss_lines.rest()
 
         def run() -> Any:
             nonlocal excused

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
 import weakref
@@ -91,6 +92,7 @@ class Session(Setup):
         """Add the gradients of any loss. True if they can be replayed. They carry the loss scale until `check`."""
         self._closed = None
         self._verifier.after_forward()
+        self.helpers.loss_lines.rest()
         if not loss.requires_grad:
             self._audit.check_reach()
         if not self._step.begun and self.progress.warmup_left:
@@ -137,7 +139,11 @@ class Session(Setup):
         step, progress, journal = self._step, self.progress, self.journal
         if not step.updated:
             return self.outcome
-        self.outcome = outcome = step.outcome(self._verifier.close_step())
+        outcome = step.outcome(self._verifier.close_step())
+        if finding := self.helpers.loss_lines.close_step(outcome):
+            journal.once("bad_batch", f"in the loss code, {finding}", logging.WARNING)
+            outcome = dataclasses.replace(outcome, cause=outcome.cause and f"{outcome.cause} There, {finding}")
+        self.outcome = outcome
         self._closed, self._step, self.tally = step, Step(self._tools), self.tally.with_step(outcome)
         journal.record_step(outcome, self.scale.get_scale())
         progress.count(outcome)

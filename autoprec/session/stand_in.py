@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch.nn.functional as F
 
 from autoprec.runtime.tensors import floats
 from autoprec.session.tuner import LossKind
+
+# How far back from a scalar to look for the output that it is the loss of.
+_LOSS_NODES = 64
 
 
 class StandInLoss:
@@ -23,6 +27,8 @@ class StandInLoss:
     def __call__(self, outputs: Any) -> torch.Tensor:
         named = outputs if isinstance(outputs, Mapping) else {}
         own = named.get("loss", outputs[0] if isinstance(outputs, tuple) and outputs else outputs)
+        if isinstance(outputs, tuple) and len(outputs) > 1 and _is_loss_of(outputs[-1], own):
+            own = outputs[-1]
         if isinstance(own, torch.Tensor) and own.ndim == 0:
             self.kind = LossKind.MODELS_OWN
             return own
@@ -45,3 +51,17 @@ class StandInLoss:
             if isinstance(self._mask, torch.Tensor) and self._mask.shape == logits.shape[:-1]:
                 self._labels[self._mask.flatten().to(rows.device) == 0] = -100
         return F.cross_entropy(rows, self._labels)
+
+
+def _is_loss_of(last: Any, first: Any) -> bool:
+    """As in `return logits, loss`. A side loss, such as a router's, is not computed from the first output."""
+    if not (isinstance(last, torch.Tensor) and isinstance(first, torch.Tensor) and first.ndim and not last.ndim):
+        return False
+    goal: Any = first.grad_fn
+    # The model's outputs have been cast to fp32 on their way out.
+    while goal is not None and goal.name().startswith("ToCopy"):
+        goal = goal.next_functions[0][0]
+    nodes: list[Any] = [last.grad_fn] if last.grad_fn else []
+    for node in itertools.islice(nodes, _LOSS_NODES):
+        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes]
+    return goal in nodes

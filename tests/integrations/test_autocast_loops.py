@@ -72,6 +72,24 @@ def test_an_overflowing_model_has_fp32s_gradients_with_any_scaler(kind, device, 
     assert stock_error(Gated().to(device), HOT[0]) == math.inf
 
 
+@pytest.mark.parametrize("of_the_logits", [True, False])
+def test_a_loss_after_the_logits_is_verified_and_a_side_loss_is_not(of_the_logits, said):
+    class Model(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits, (logits if of_the_logits else self.weight).float().square().mean()
+
+    model = Model(4, 4)
+    optimizer = sgd(model)
+    for _ in range(2):
+        with torch.autocast("cpu", torch.float16):
+            logits, loss = model(torch.randn(2, 4))
+        (loss if of_the_logits else loss + logits.sum()).backward()
+        optimizer.step()
+    assert ("gradient error against fp32" in said()) == of_the_logits
+    assert ("not verified" in said()) != of_the_logits
+
+
 def test_a_bf16_loop_without_a_scaler_skips_a_bad_batch(said):
     model = Gated()
     optimizer = sgd(model, 0.01)

@@ -6,6 +6,7 @@ import torch
 from steps import Encoder, Step, inputs
 from support import assert_like_fp32
 
+from autoprec import AutoPrecError
 from benchmarks.instruments import LinearFlops
 
 replayable = pytest.mark.parametrize("loop", [steps.in_closure, steps.in_compute_loss])
@@ -97,3 +98,51 @@ def test_a_saved_plan_keeps_a_perceptual_network_in_16_bits(tmp_path):
     assert set(policies) == {"@loss"}
     assert share > 0.8
     assert run(plan=tmp_path) == (policies, share)
+
+
+open_loop = pytest.mark.parametrize("loop", [steps.unprepared, steps.under_autocast])
+
+
+@open_loop
+@pytest.mark.parametrize("loss", [style, distances])
+def test_in_an_open_loop_the_line_that_overflows_runs_in_fp32(loss, loop, tmp_path):
+    step = Step(Encoder().half(), inputs(), loss=loss)
+    assert min(step.stock_errors()) > 1
+    engine = loop(step, tmp_path)
+    assert_like_fp32(step.errors(), 0.01)
+    assert {name.partition(":")[0] for name in engine.plan.policies} == {"@loss.test_loss_code.py"}
+    assert not torch.overrides._get_current_function_mode_stack()
+
+    again = Step(Encoder().half(), inputs(), loss=loss, config={"plan": engine.plan})
+    loop(again, tmp_path)
+    assert_like_fp32(again.errors(), 0.01)
+
+
+@open_loop
+def test_in_an_open_loop_a_later_overflow_costs_one_step(loop, tmp_path):
+    def loss(model, x, target):
+        large = x.to(target.dtype)
+        with torch.device("cpu"):
+            return steps.regression(model, x, target + (large * large).mean() / 1e6)
+
+    step = Step(Encoder().half(), inputs(5, large=[2, 3, 4]), loss=loss, config={"warmup_steps": 1})
+    del step.exact[2]
+    torch.set_default_device("cpu")
+    try:
+        loop(step, tmp_path)
+    finally:
+        torch.set_default_device(None)
+    assert_like_fp32(step.errors(), 0.01)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@open_loop
+def test_a_target_that_overflowed_before_the_loop_stops_the_run_with_the_line(loop, tmp_path):
+    wanted = gram(torch.full((4, 16), 200.0).half())
+
+    def loss(model, x, target):
+        return (gram(model(x)) - wanted).square().mean()
+
+    step = Step(Encoder().half(), inputs(), loss=loss, config={"max_consecutive_skips": 3})
+    with pytest.raises(AutoPrecError, match=r"is given an infinity.* line \d+ \(`return \(gram.*\.float\(\)"):
+        loop(step, tmp_path)

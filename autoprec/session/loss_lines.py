@@ -1,0 +1,203 @@
+"""`LossLines`: the loss code of an open loop, which cannot be run again and so is mended one operation at a time.
+
+An operation that overflows fp16 is repeated in fp32 on the spot, while its operands are at hand. Its line of source
+gets an entry in the plan, and from then on runs in fp32 with no check.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from autoprec.planning.names import LOSS
+from autoprec.planning.plan import Entry, number
+from autoprec.planning.policy import FP16_MAX, Policy
+from autoprec.runtime.code import in_fp32, makes_values
+from autoprec.runtime.tensors import floats, is_transformed, local, to_host
+from autoprec.session.doors import in_backward, is_measuring, this_thread
+from autoprec.session.progress import Outcome
+from autoprec.session.tools import Tools
+
+_LINE = f"{LOSS}."
+# Their results are never masks, so a large one counts before it overflows.
+_PRODUCTS = ("mm", "matmul", "einsum", "linear", "dot")
+
+
+class LossLines:
+    """It sees the script's operations from the return of a guarded call until the backward pass, and only if there is
+    a reason: in warm-up, after a step that has failed, or while the plan has such a line."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._mode = tools, _Mode(self)
+        self._loops = 0
+        self._thread = threading.local()
+        self._has_failed = False
+        # Where the step under way has first met a value that is not finite, and that fp32 did not cure.
+        self._finding: str | None = None
+
+    @contextlib.contextmanager
+    def open_loop(self) -> Iterator[None]:
+        """While the script calls a model by itself."""
+        self._loops += 1
+        try:
+            yield
+        finally:
+            self._loops -= 1
+            self.rest()
+
+    @contextlib.contextmanager
+    def around_call(self, may_overflow: bool) -> Iterator[None]:
+        """Surrounds a guarded call. `may_overflow` if the code after it is a step's, and can compute in 16 bits."""
+        was_on, depth = self._mode in _take_off(), getattr(self._thread, "depth", 0)
+        self._thread.depth = depth + 1
+        try:
+            yield
+        finally:
+            self._thread.depth = depth
+        if self._loops and not depth and this_thread.run is None:
+            plan = self._tools.tuner.plan
+            young = may_overflow and self._checks and plan.fast is Policy.FP16
+            if was_on or young or self._has_failed or any(entry.module.startswith(_LINE) for entry in plan.entries):
+                _put_on(self._mode)
+
+    def rest(self) -> None:
+        """Until the next guarded call."""
+        _take_off()
+
+    def close_step(self, outcome: Outcome) -> str | None:
+        """For a step that has lost a batch: where its loss code failed, if that is known."""
+        self.rest()
+        finding, self._finding = self._finding, None
+        self._has_failed = not outcome.applied or outcome.replayed
+        return finding if self._has_failed else None
+
+    @property
+    def _checks(self) -> bool:
+        return self._has_failed or bool(self._tools.progress.warmup_left)
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """One operation that makes values."""
+        frame = _scripts_frame()
+        if frame is None:
+            return func(*args, **kwargs)
+        if _name(frame) in self._tools.models.policies:
+            return in_fp32(func, args, kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        try:
+            outputs = func(*args, **kwargs)
+        except RuntimeError:
+            # A product does not take an fp32 value, from a line that was widened, together with a 16-bit one.
+            mixed = len({tensor.dtype for tensor in floats((args, kwargs))}) > 1
+            if not (mixed and any(module.startswith(_LINE) for module in self._tools.models.policies)):
+                raise
+            return in_fp32(func, args, kwargs)
+        result = next(floats(outputs), None) if self._checks and not is_transformed() else None
+        if result is None or not (result.dtype is torch.float16 or (self._has_failed and self._finding is None)):
+            return outputs
+        product = result.dtype is torch.float16 and name.endswith(_PRODUCTS)
+        if _peak(result, product) < (FP16_MAX / self._tools.config.headroom if product else math.inf):
+            return outputs
+        return outputs if _is_in_a_model(frame) else self._mended(frame, name, product, outputs, func, args, kwargs)
+
+    def _mended(self, frame: FrameType, name: str, product: bool, outputs: Any, *call: Any) -> Any:
+        wide, tools = in_fp32(*call), self._tools.alone()
+        peak = _peak(next(floats(wide)), product)
+        if peak < math.inf and next(floats(outputs)).dtype is torch.float16:
+            reason = f"`{name}` reaches {number(peak)}, and fp16 ends at {number(FP16_MAX)}"
+            entry = Entry(_name(frame), Policy.FP32, "overflow", reason, {"peak": peak})
+            tools.tuner.adopt(tools.prober, tools.tuner.plan.widened([entry]))
+            # The gradients may have grown as much. Testing the scale takes all ranks, and the others do not know.
+            tools.progress.scale_in_doubt |= self._tools.ranks.size == 1
+            return wide
+        if self._finding is None:
+            path, line = frame.f_code.co_filename, frame.f_lineno
+            place = f"{path}, line {line} (`{linecache.getline(path, line).strip()}`)"
+            sound = all(_peak(tensor, True) < math.inf for tensor in floats(call[1:]))
+            self._finding = (
+                f"`{name}` is not finite in fp32 either, at {place}."
+                if sound
+                else f"`{name}` is given an infinity or a NaN, at {place}. If that operand was computed in 16 bits, "
+                "as a target from before the loop may be, compute it outside autocast, from `.float()` of its inputs."
+            )
+        return outputs
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, lines: LossLines) -> None:
+        super().__init__()
+        # A script may drop its run in the middle of a step.
+        self.lines = weakref.ref(lines)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        lines = self.lines()
+        if lines is None or not makes_values(func, kwargs) or in_backward() or is_measuring():
+            return func(*args, **kwargs)
+        return lines.run(func, args, kwargs)
+
+
+def _put_on(mode: _Mode) -> None:
+    """Below the script's own modes, each of which pops the top of the stack. A default device insists on the bottom."""
+    others = [one for one in _emptied_stack() if not isinstance(one, _Mode)]
+    lowest = [one for one in others[:1] if one is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)]
+    for one in (*lowest, mode, *others[len(lowest) :]):
+        torch._C._push_on_torch_function_stack(one)
+
+
+def _take_off() -> list[_Mode]:
+    """That of any run, since one that was left in the middle of a step never takes off its own. Returns what was on."""
+    modes = _emptied_stack()
+    for one in modes:
+        if not isinstance(one, _Mode):
+            torch._C._push_on_torch_function_stack(one)
+    return [one for one in modes if isinstance(one, _Mode)]
+
+
+def _emptied_stack() -> list[Any]:
+    """The function modes that it held, from the bottom up."""
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _scripts_frame() -> FrameType | None:
+    """The one that has asked torch for the operation under way. None if autoprec has."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        # Another mode may have passed the operation on.
+        if not (module == __name__ or module.startswith("torch.") or frame.f_code.co_name == "__torch_function__"):
+            return None if module.startswith("autoprec.") else frame
+        frame = frame.f_back
+    return None
+
+
+def _is_in_a_model(frame: Any) -> bool:
+    """One that the run does not guard. Under DDP, Lightning's `training_step` is itself inside a module's call."""
+    while frame is not None and frame.f_code.co_name != "training_step":
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
+        if isinstance(caller, torch.nn.Module) and next(caller.parameters(), None) is not None:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _name(frame: FrameType) -> str:
+    return f"{_LINE}{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _peak(tensor: torch.Tensor, both_ends: bool) -> float:
+    """Infinite for a NaN too. The lower end is left out where it may be a mask's."""
+    low, high = to_host(list(torch.aminmax(local(tensor.detach()))))
+    return math.inf if math.isnan(high) else max(high, -low) if both_ends else high
