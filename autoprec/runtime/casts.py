@@ -53,21 +53,21 @@ class _NoRoundTrip(Wrapper):
     """
 
     def __call__(self, /, x: Any, dtype: torch.dtype) -> Any:
-        if x is None or x.dtype is dtype:
+        # This runs for each adapter in each pass, so it must take the host less time than the cast that it saves.
+        if x is None or (narrow := x.dtype) is dtype:
             return x
-        if not (_is_autocast_to(x.dtype, x) and dtype is torch.float32 and self._goes_straight_to_a_product()):
-            return self.call_inner(x, dtype)
-        _report(x, 4 if x.requires_grad else 2)
-        return x
-
-    def _goes_straight_to_a_product(self) -> bool:
-        """Dropout draws and rounds otherwise in 16 bits, and variants such as DoRA do more with the input."""
         layer: Any = self.module
-        # The casts of several adapters are one cast, whose gradients add up in fp32.
-        dropouts = layer.lora_dropout._modules
-        if layer.lora_variant or len(dropouts) > 1:
-            return False
-        return all(type(dropout) is nn.Identity or not dropout.training for dropout in dropouts.values())
+        dropouts = layer._modules["lora_dropout"]._modules
+        # Variants such as DoRA do more with the input. Several adapters share one cast, and add up in its fp32.
+        needed = layer.lora_variant or len(dropouts) > 1 or dtype is not torch.float32
+        for dropout in dropouts.values():
+            # It draws and rounds otherwise in 16 bits.
+            needed = needed or (dropout.training and type(dropout) is not nn.Identity)
+        if needed or not _is_autocast_to(narrow, x):
+            return self.call_inner(x, dtype)
+        if _listeners:
+            _report(x, 4 if x.requires_grad else 2)
+        return x
 
 
 def _is_plain_lora(module: nn.Module) -> bool:
@@ -108,7 +108,8 @@ def shared_cast(tensor: Any, dtype: torch.dtype) -> Any:
 
 
 def _is_autocast_to(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
-    device = tensor.device.type
+    # The flags are several times quicker to read than the device.
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is dtype
 
 
