@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
+from autoprec.errors import name_some
 from autoprec.integrations.trainer_base import TrainerPart
 from autoprec.integrations.whole_checkpoints import Checkpoints, listing_files
 from autoprec.runtime.patching import replaced
@@ -22,24 +23,42 @@ _NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state", "training_args"
 
 def checkpoint_to_resume(trainer: Any, asked: Any, warn: Callable[[str], None]) -> Any:
     """What `resume_from_checkpoint=asked` comes to: a checkpoint that the run can go on from, or an error."""
-    args = trainer.args
-    gather = gather_object if args.save_on_each_node else list
-    checkpoints = Checkpoints(
-        "checkpoint-", lambda folder: _expected(folder, args), warn, trainer.is_fsdp_enabled, gather
-    )
+    checkpoints = _checkpoints_of(trainer, warn)
     if asked is True:
-        return str(checkpoints.last_whole(Path(args.output_dir)))
+        return str(checkpoints.last_whole(Path(trainer.args.output_dir)))
     if asked:
         checkpoints.check_named(Path(asked))
     return asked
 
 
+def _checkpoints_of(trainer: Any, warn: Callable[[str], None]) -> Checkpoints:
+    args = trainer.args
+    gather = gather_object if args.save_on_each_node else list
+    return Checkpoints("checkpoint-", lambda folder: _expected(folder, args), warn, trainer.is_fsdp_enabled, gather)
+
+
 class CheckpointMixin(TrainerPart):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        resume_from_checkpoint = checkpoint_to_resume(
-            self, resume_from_checkpoint, lambda message: self._bound_session().journal.warn("resume", message)
-        )
+        resume_from_checkpoint = checkpoint_to_resume(self, resume_from_checkpoint, self._warn_of_checkpoint)
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _warn_of_checkpoint(self, message: str) -> None:
+        self._bound_session().journal.warn("resume", message)
+
+    def _load_best_model(self) -> None:
+        best = Path(str(self.state.best_model_checkpoint))
+        # The best may be the checkpoint that rank 0 is still writing.
+        self.accelerator.wait_for_everyone()
+        faults = _checkpoints_of(self, self._warn_of_checkpoint).faults(best)
+        if damaged := [str(fault) for fault in faults if _is_of_the_weights(fault.file)]:
+            self._warn_of_checkpoint(
+                f"the best checkpoint, {best}, cannot be loaded: {name_some(damaged)}. "
+                "The model keeps the weights of the last step."
+            )
+            # Under save_total_limit=1, Trainer would now delete every other checkpoint.
+            self.state.best_model_checkpoint = None
+        else:
+            super()._load_best_model()
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         # fp32 master weights would be rounded on their way into 16-bit parameters.
@@ -110,6 +129,10 @@ def _expected(folder: Path, args: Any) -> Iterator[str]:
     elif not holds("rng_state.pth"):
         ranks = [args.process_index] if args.save_on_each_node else range(args.world_size)
         yield from (f"rng_state_{rank}.pth" for rank in ranks)
+
+
+def _is_of_the_weights(file: str) -> bool:
+    return _could_be_weights(Path(file)) or file.endswith(".index.json") or file.startswith("pytorch_model_fsdp")
 
 
 def _could_be_weights(path: Path) -> bool:

@@ -26,6 +26,7 @@ def parameters(function):
         ("_load_from_checkpoint", "train", ["resume_from_checkpoint"]),
         ("_load_optimizer_and_scheduler", "_prepare_for_training", ["checkpoint"]),
         ("_load_scaler", "_prepare_for_training", ["checkpoint"]),
+        ("_load_best_model", "_finalize_training", []),
         ("_save_checkpoint", "_maybe_log_save_evaluate", ["model", "trial"]),
         ("_get_output_dir", "_save_checkpoint", ["trial"]),
         ("_save_scaler", "_save_checkpoint", ["output_dir"]),

@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import ProjectConfiguration
 from loops import loop
 from support import same_weights, trained, trainer_for, weights
+from transformers import TrainerCallback
 
 from autoprec import AutoPrecAccelerator, AutoPrecError
 from autoprec.integrations.trainer_checkpoints import checkpoint_to_resume
@@ -180,3 +181,20 @@ def test_a_state_that_was_half_overwritten_is_refused(tmp_path, monkeypatch):
 )
 def test_accelerate_keeps_what_it_loads_under_the_names_that_autoprec_reads(name):
     assert name in Accelerator.load_state.__code__.co_names
+
+
+@pytest.mark.parametrize(("file", "loaded"), [("model.safetensors", False), ("optimizer.pt", True)])
+def test_a_damaged_best_checkpoint_does_not_cost_the_run(file, loaded, tmp_path, said):
+    last = {}
+
+    class Damage(TrainerCallback):
+        def on_epoch_end(self, args, state, control, model, **kwargs):
+            last.update(weights(model))
+            DAMAGE["halved"](Path(state.best_model_checkpoint) / file)
+
+    # The highest loss is the first step's.
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
+    trainer = trained(cases.causal(), DATA, tmp_path, extra={"callbacks": [Damage()]}, **SAVING, **best)
+    kept_last = all(torch.equal(last[name], weight) for name, weight in weights(trainer.model).items())
+    assert kept_last == (tmp_path / "checkpoint-3").exists() == (not loaded)
+    assert (f"checkpoint-1, cannot be loaded: {file} is cut short" in said()) == (not loaded)
