@@ -50,15 +50,16 @@ def card_named(device_name: str) -> Card | None:
     return next((card for card in CARDS if card.name in device_name.replace("-", " ").split()), None)
 
 
-def at_full_size(trace_of: Callable[[int, int], Trace], length: int, tokens: int = TOKENS) -> Trace:
+def at_full_size(trace_of: Callable[[int, int], Trace], length: int, tokens: int = TOKENS, shortest: int = 16) -> Trace:
     """The trace of `tokens` tokens in rows of `length`, from small batches that `trace_of(rows, length)` runs.
 
     Bytes and FLOPs are linear in the rows and quadratic in their length. No batch has a single row, since
-    torch then skips copies that it otherwise makes.
+    torch then skips copies that it otherwise makes. The `shortest` rows must run the kernels of long ones.
     """
     rows = tokens / length
     if rows in (2, 3, 4):
-        return extrapolated({short: trace_of(int(rows), short) for short in (16, 32, 48)}, length)
+        shorter = (shortest, 2 * shortest, 3 * shortest)
+        return extrapolated({short: trace_of(int(rows), short) for short in shorter}, length)
     return extrapolated({few: trace_of(few, length) for few in (2, 3)}, rows)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from autoprec import Policy
 from benchmarks import methods, output
 from benchmarks.estimate import A100, T4, at_full_size
 from benchmarks.instruments import gradient_error, gradients
 from benchmarks.kernels import Trace, tracing
-from benchmarks.methods import WARMUP, Method
+from benchmarks.methods import WARMUP, Auto, Method
 from benchmarks.workloads import RANDOM, SAMPLE, Batch, Workload, resized
 
 LONG = 2048
@@ -37,7 +38,11 @@ def traced(method: Method, batch: Batch) -> Trace:
 
 
 def estimated(method: Method, batch: Batch, length: int) -> Trace:
-    return at_full_size(lambda rows, length: traced(method, resized(batch, rows, length)), length)
+    # Attention on centred keys has more kernels once a row is four times as long as a head is wide.
+    centred = isinstance(method, Auto) and Policy.CENTRED in method.engine.plan.policies.values()
+    config: Any = method.model.config
+    shortest = 4 * getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) if centred else 16
+    return at_full_size(lambda rows, length: traced(method, resized(batch, rows, length)), length, shortest=shortest)
 
 
 def against_stock(own: Trace, stock: Trace) -> dict[str, Any]:

@@ -17,6 +17,7 @@ LAUNCH_SECONDS = 5e-6
 GPU_TOKENS = 4096
 # Bytes that a cast between 16 bits and fp32 moves for each element.
 CAST_BYTES = 6
+_MIRROR_KERNELS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Costs:
         module = self.profile[name]
         work, flops = module.work, module.flops * self.growth
         if policy is Policy.CENTRED:
-            return self._passes(work, work.keys, 4, 8)
+            return self._passes(work, work.keys, 4, 8) + self._reflection(work)
         seconds = self._linear(name, work, policy) if module.linear else self._around(work, policy)
         if policy is Policy.FP32:
             # Backward has a product for each operand that needs a gradient.
@@ -134,6 +135,13 @@ class Costs:
         """Casts at a wide module's borders, and in fp32 twice the bytes for its operations, forward and backward."""
         casts = self._passes(work, work.inputs + work.outputs, CAST_BYTES, CAST_BYTES)
         return casts + 4 * work.moved * self.growth / self.card.bandwidth * (policy is Policy.FP32)
+
+    def _reflection(self, work: Work) -> float:
+        """The small kernels that make the mirror, and an fp32 product for queries and for keys in each direction."""
+        calls = max(work.calls, 1)
+        part = self.growth / (2 * calls)
+        product = self.card.seconds(8 * work.reflected * part, work.reflection_flops * part, fp32=True)
+        return calls * (_MIRROR_KERNELS * LAUNCH_SECONDS + 4 * product) if work.reflected else 0.0
 
     def _linear(self, name: str, work: Work, policy: Policy) -> float:
         # The last layer's result goes to a loss, which wants it in fp32 anyway. Any other must be cast back.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 FP16_MAX = 65504.0
 FP16_MIN_NORMAL = 2.0**-14
@@ -20,7 +20,8 @@ class Policy(str, enum.Enum):
     FP32_RESULT = "fp32-result"
     """For linear layers: a product in the fast format whose result is not rounded to it."""
     CENTRED = "centred-keys"
-    """For attention: the fused kernel in the fast format, on keys from which their mean was taken in fp32."""
+    """For attention: the fused kernel in the fast format, on keys from which their mean was taken in fp32.
+    In long rows, queries and keys are reflected too."""
     RESCALED = "fp16-rescaled"
     """For linear layers: an fp16 product of operands that were scaled to fit, with an fp32 result."""
     BF16 = "bf16"
@@ -33,6 +34,11 @@ class Policy(str, enum.Enum):
 FORMATS = (Policy.FP16, Policy.BF16, Policy.FP32)
 # The policies that only a linear layer can have.
 PRODUCTS = (Policy.FP32_RESULT, Policy.RESCALED)
+
+
+def is_reflected(query_shape: Sequence[int]) -> bool:
+    """Whether attention on centred keys also reflects. In shorter rows, fp32 attention would cost little more."""
+    return query_shape[-2] >= 4 * query_shape[-1]
 
 
 def width(policy: Policy, fast: Policy) -> int:

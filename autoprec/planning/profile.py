@@ -75,6 +75,9 @@ class Work:
     moved: int = 0
     # The keys that it hands to a fused attention kernel.
     keys: int = 0
+    # The queries and keys that would be reflected under centred keys, and the FLOPs of that.
+    reflected: int = 0
+    reflection_flops: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec.planning.policy import is_reflected
 from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Range, Site, Work
 from autoprec.profiling.ledger import Ledger
 from autoprec.profiling.meter import is_fused_attention, product_flops
@@ -68,7 +69,7 @@ class RangeRecorder(InFp32, Tracker):
             if result is not None:
                 record = self._records[call.name]
                 record.flops += product_flops(func, args, result)
-                record.work.update(moved=result.numel(), keys=args[1].numel() if is_fused_attention(func) else 0)
+                record.work.update(_attention_work(*args[:2]) if is_fused_attention(func) else {}, moved=result.numel())
                 if not linear_kind(call.module):
                     self._sites.append(((call.name, site), self.ledger.add_extent(result)))
         return output
@@ -192,3 +193,8 @@ class _Marginals:
         tokens = torch.linalg.vector_norm(self.tokens / self.norm * other.tokens)
         result: torch.Tensor = tokens * torch.linalg.vector_norm(self.features * (other.features / other.norm))
         return result
+
+
+def _attention_work(query: torch.Tensor, key: torch.Tensor) -> dict[str, int]:
+    reflected = query.numel() + key.numel() if is_reflected(query.shape) else 0
+    return {"keys": key.numel(), "reflected": reflected, "reflection_flops": 2 * reflected * query.shape[-1]}

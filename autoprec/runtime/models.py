@@ -323,5 +323,5 @@ def _under(precision: regions.RunPrecision, policies: Mapping[str, Policy]) -> r
         precision,
         fast=fast,
         requested=None if fast is requested else requested,
-        has_fp32_modules=Policy.FP32 in policies.values(),
+        has_fp32_modules=not {Policy.FP32, Policy.CENTRED}.isdisjoint(policies.values()),
     )

@@ -35,7 +35,7 @@ class RunPrecision:
     measuring: bool = False
     # The format that the run asked for, where its plan has replaced that by `fast`.
     requested: Policy | None = None
-    # Whether a 16-bit run's plan puts any module in fp32.
+    # Whether a 16-bit run's plan has any module multiply in fp32, as the reflection of centred keys does too.
     has_fp32_modules: bool = False
 
     @property

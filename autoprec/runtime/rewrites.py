@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from autoprec.planning.policy import is_reflected
 from autoprec.runtime.tensors import HALVES
 
 _ATTENTION = torch._C._nn.scaled_dot_product_attention
@@ -15,6 +17,8 @@ _ATTENTION = torch._C._nn.scaled_dot_product_attention
 _GROUPED = ("_grouped_mm", "grouped_mm_fallback")
 # The grouped kernel wants rows of a multiple of 16 bytes.
 _ALIGNMENT = 8
+# So many queries are enough to show their main direction.
+_SAMPLE = 64
 
 
 def calls_attention(module: nn.Module) -> bool:
@@ -52,12 +56,33 @@ class Rewrites(TorchFunctionMode):
             # This lowers all of a query's scores alike, which the softmax ignores. What is left of the keys
             # is small, so rounding it to 16 bits loses little.
             key = key - key.detach().mean(-2, keepdim=True)
+            if query.dtype is key.dtype is torch.float32 and is_reflected(query.shape):
+                query, key = _reflected(query, key)
         in_fp32 = query.dtype is torch.float32 and not torch.is_autocast_enabled(query.device.type)
         if in_fp32 and kwargs.get("enable_gqa"):
             # CUDA's one fp32 kernel with linear memory does not take grouped queries.
             key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
             kwargs = {**kwargs, "enable_gqa": False}
         return _ATTENTION(query, key, value, *args, **kwargs)
+
+
+def _reflected(query: torch.Tensor, key: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both in a mirror that turns the queries' main direction into an axis. That leaves every score as it is.
+
+    Queries that are huge along one direction meet keys that are tiny along it, so a score is a sum of large terms
+    that cancel, and each is rounded. After the reflection one coordinate is large, and its partner is small.
+    """
+    with torch.autocast(query.device.type, enabled=False):
+        # The queries that share a head of keys must share its mirror.
+        shared = query.ndim > 2 and key.ndim > 2 and key.shape[-3] < query.shape[-3]
+        grouped = query.unflatten(-3, (key.shape[-3], -1)).flatten(-3, -2) if shared else query
+        sample = grouped.detach()[..., :: max(1, grouped.shape[-2] // _SAMPLE), :]
+        # One step of the power method. The first token is often unlike the rest.
+        normal = sample[..., -1:, :] @ sample.mT @ sample
+        normal[..., :1] += torch.linalg.vector_norm(normal, dim=-1, keepdim=True).copysign(normal[..., :1])
+        normal = F.normalize(normal, dim=-1)
+        mirror = torch.addcmul(torch.eye(query.shape[-1], device=query.device), normal.mT, normal, value=-2)
+        return (grouped @ mirror).reshape(query.shape), key @ mirror
 
 
 def _as_under_autocast(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

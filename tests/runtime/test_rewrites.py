@@ -7,6 +7,7 @@ import types
 import cases
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, stock_error, stock_gradients
 from torch import nn
@@ -72,6 +73,38 @@ def test_centred_keys_keep_attention_in_the_fused_16_bit_kernel(how, device):
         engine.backward(lambda: loss_of(run, BATCH))
         found = gradients(model)
     assert gradient_error(found, exact) < 0.005
+    assert dtypes_of(trace, "attention") == {torch.float16}
+
+
+class Cancelling(nn.Module):
+    """Queries are huge along one direction, in which keys do not differ. It is another one for each head of keys."""
+
+    def __init__(self, key_heads):
+        super().__init__()
+        direction = F.normalize(torch.randn(key_heads, 1, 16), dim=-1)
+        keys = torch.randn(2, key_heads, 64, 16)
+        along = direction.repeat_interleave(4 // key_heads, 0) * 3000 * torch.randn(2, 4, 64, 1)
+        self.query = nn.Parameter(torch.randn(2, 4, 64, 16) + along)
+        self.key = nn.Parameter(keys - keys @ direction.mT * direction)
+        self.value = nn.Parameter(torch.randn(2, key_heads, 64, 16))
+
+    def forward(self):
+        output = F.scaled_dot_product_attention(self.query, self.key, self.value, is_causal=True, enable_gqa=True)
+        return {"loss": output.float().sin().mean()}
+
+
+@pytest.mark.parametrize(("key_heads", "compiled"), [(4, False), (2, False), (2, True)])
+def test_long_rows_whose_scores_cancel_stay_in_the_fused_16_bit_kernel(key_heads, compiled, device):
+    model = Cancelling(key_heads).to(device)
+    exact = fp32_gradients(model, [{}])
+    assert stock_error(model, {}) > 0.1
+    engine = engine_for(model, plan=plan_for(model, {"": Policy.CENTRED}))
+    with tracing(model.parameters()) as trace:
+        engine.backward(lambda: loss_of(model, {}))
+    if compiled:
+        engine.step()
+        engine.backward(lambda: loss_of(torch.compile(model, backend="aot_eager", fullgraph=True), {}))
+    assert gradient_error(gradients(model), exact) < 0.01
     assert dtypes_of(trace, "attention") == {torch.float16}
 
 
