@@ -10,6 +10,7 @@ from pathlib import Path
 
 import cases
 import pytest
+import steps
 import torch
 import torch.distributed as dist
 import transformers as tf
@@ -242,6 +243,37 @@ def one_rank_runs_out_of_memory_while_measuring(folder, sharded):
         engine.remove()
 
 
+def a_helper_and_loss_code_overflow_on_one_rank(folder, sharded):
+    def loss(model, x, target):
+        large = x.to(target.dtype)
+        return steps.regression(model, x, target + (large * large).mean() / 1e6)
+
+    # Rank 1 has the odd batches. Only the open loop's loss code has to show itself in warm-up.
+    for inside, large in ((True, 7), (False, 7), (False, 1)):
+        batches, chosen = steps.inputs(10, large=[large]), loss if inside or large == 1 else steps.regression
+        step = steps.Step(steps.Encoder(gain=1e3).half(), batches, loss=chosen)
+        assert step.stock_errors()[large] > 0.2
+        if inside:
+            model = fully_shard(step.model) if sharded else torch.nn.parallel.DistributedDataParallel(step.model)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+            engine = AutoPrec(model, optimizer, {"dtype": "fp16"})
+        else:
+            accelerator, model, optimizer = prepared(step.model, sharded)
+            engine = accelerator.autoprec
+        for x, *exact in zip(mine(batches), step.exact[::2], step.exact[1::2], strict=True):
+            if inside:
+                engine.backward(lambda x=x, step=step, model=model: step.whole(x, model))
+            else:
+                accelerator.backward(step.whole(x, model))
+                accelerator.unscale_gradients()
+            found = {name: whole(weight.grad) for name, weight in step.model.named_parameters()}
+            assert gradient_error(found, {name: (exact[0][name] + exact[1][name]) / 2 for name in found}) < 0.01
+            engine.step() if inside else (optimizer.step(), optimizer.zero_grad())
+        assert any(name.startswith("@Encoder") for name in engine.plan.policies)
+        assert_agree(engine.plan.policies)
+        engine.remove()
+
+
 SCENARIOS = [
     one_rank_runs_out_of_memory_while_measuring,
     loop_with_an_overflow_on_one_rank,
@@ -252,6 +284,7 @@ SCENARIOS = [
     one_rank_evaluates_alone,
     ranks_accumulate_unequal_numbers_of_batches,
     later_checks_agree,
+    a_helper_and_loss_code_overflow_on_one_rank,
 ]
 
 if __name__ == "__main__":

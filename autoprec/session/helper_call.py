@@ -138,11 +138,11 @@ class HelperCall:
         ), None
 
     def _adopt(self, found: Plan) -> None:
-        tools, plan = self._tools.alone(), self._tools.tuner.plan
+        plan = self._tools.tuner.plan
         entries = {entry.module: entry for entry in plan.entries}
         entries.update({entry.module: entry for entry in found.entries})
         # The estimate is that of the passes which the run measures, and this call is none of them.
-        tools.tuner.adopt(tools.prober, dataclasses.replace(plan, entries=tuple(entries.values()), layers=found.layers))
+        self._tools.adopt_alone(dataclasses.replace(plan, entries=tuple(entries.values()), layers=found.layers))
 
     @contextlib.contextmanager
     def _prober(self) -> Iterator[Prober]:

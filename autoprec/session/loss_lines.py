@@ -111,14 +111,14 @@ class LossLines:
         return outputs if _is_in_a_model(frame) else self._mended(frame, name, product, outputs, func, args, kwargs)
 
     def _mended(self, frame: FrameType, name: str, product: bool, outputs: Any, *call: Any) -> Any:
-        wide, tools = in_fp32(*call), self._tools.alone()
+        wide, tools = in_fp32(*call), self._tools
         peak = _peak(next(floats(wide)), product)
         if peak < math.inf and next(floats(outputs)).dtype is torch.float16:
             reason = f"`{name}` reaches {number(peak)}, and fp16 ends at {number(FP16_MAX)}"
             entry = Entry(_name(frame), Policy.FP32, "overflow", reason, {"peak": peak})
-            tools.tuner.adopt(tools.prober, tools.tuner.plan.widened([entry]))
+            tools.adopt_alone(tools.tuner.plan.widened([entry]))
             # The gradients may have grown as much. Testing the scale takes all ranks, and the others do not know.
-            tools.progress.scale_in_doubt |= self._tools.ranks.size == 1
+            tools.progress.scale_in_doubt |= tools.ranks.size == 1
             return wide
         if self._finding is None:
             path, line = frame.f_code.co_filename, frame.f_lineno

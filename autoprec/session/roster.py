@@ -55,9 +55,8 @@ class Roster:
 
     def widen(self, helper: GuardedHelper, entries: Iterable[Entry]) -> None:
         """Add `entries`, which name modules as the helper itself does, to the run's plan."""
-        tools = self._tools.alone()
         named = [dataclasses.replace(one, module=f"{helper.prefix}.{one.module}".strip(".")) for one in entries]
-        tools.tuner.adopt(tools.prober, tools.tuner.plan.widened(named))
+        self._tools.adopt_alone(self._tools.tuner.plan.widened(named))
 
     def open(self, helper: GuardedHelper, module: nn.Module) -> None:
         """Put a door on a module that turns out to be called from outside."""

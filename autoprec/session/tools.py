@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from autoprec.config import AutoPrecConfig
+from autoprec.planning.plan import Plan
 from autoprec.profiling.probe import Prober
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models
@@ -69,6 +70,11 @@ class Tools:
             return self
         ranks = dataclasses.replace(self.ranks, together=False)
         return dataclasses.replace(self, prober=dataclasses.replace(self.prober, ranks=ranks))
+
+    def adopt_alone(self, plan: Plan) -> None:
+        """Put in force what this rank has found by itself, also under FSDP. The next common `read` tells the others."""
+        ranks = dataclasses.replace(self.ranks, together=False) if self.ranks.size > 1 else self.ranks
+        self.tuner.adopt(dataclasses.replace(self.prober, ranks=ranks), plan)
 
     def for_batch(self) -> Tools:
         """Under DDP's `no_sync`, ranks may run different numbers of batches."""
