@@ -91,8 +91,11 @@ def with_flan_t5(role: str, inside: bool, steps: int = 5) -> tuple[float, float]
     return stock_error, error
 
 
-def healthy_cost(inside: bool, length: int = 64) -> dict[str, float]:
-    """autoprec's estimated step against stock's, for a small Llama that learns from one of twice its depth."""
+def healthy_cost(inside: bool, length: int = 64, t5: bool = False) -> dict[str, float]:
+    """autoprec's estimated step against stock's, for a small Llama that learns from one of twice its depth.
+
+    With `t5`, it learns from a T5 encoder, whose clamp gets an entry in the plan.
+    """
 
     def llama(layers: int) -> nn.Module:
         sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 2048}
@@ -104,6 +107,11 @@ def healthy_cost(inside: bool, length: int = 64) -> dict[str, float]:
     torch.manual_seed(0)
     calls = (lambda lm, batch: lm(**batch).logits, lambda lm, batch, target: _divergence(lm(**batch).logits, target))
     step = Step(llama(2), llama(4).half().requires_grad_(False), *calls, inside)
+    if t5:
+        config = tf.T5Config(d_model=256, d_ff=512, num_heads=4, num_layers=4, vocab_size=2048)
+        step.helper = tf.T5EncoderModel(config).eval().half().requires_grad_(False)
+        step.target = lambda encoder, batch: encoder(**batch).last_hidden_state
+        step.loss = lambda lm, batch, target: _divergence(lm(**batch).logits[..., :256], target)
 
     def estimated(backward: Callable[[Batch], Any], update: Callable[[], Any]) -> Trace:
         def traced(rows: int, length: int) -> Trace:
@@ -128,8 +136,9 @@ def healthy_cost(inside: bool, length: int = 64) -> dict[str, float]:
 def lines() -> Iterator[str]:
     for inside in (True, False):
         where = "inside the closure" if inside else "before the closure"
-        costs = ", ".join(f"{cost:.3f} ({card})" for card, cost in healthy_cost(inside).items())
-        yield f"a healthy teacher, called {where}: estimated step / stock {costs}"
+        for name, t5 in (("Llama", False), ("T5", True)):
+            costs = ", ".join(f"{cost:.3f} ({card})" for card, cost in healthy_cost(inside, t5=t5).items())
+            yield f"a healthy {name} as the teacher, called {where}: estimated step / stock {costs}"
         for role in ("encoder", "teacher"):
             stock, own = with_flan_t5(role, inside)
             yield f"flan-t5-small as the {role}, called {where}: gradient error {stock:.2%} in stock, {own:.2%} here"

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import types
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +41,7 @@ def run(target: str, args: list[str]) -> int:
 def run_module(name: str, args: list[str]) -> int:
     """As `python -m name args`."""
     with _as_main(["-m", *args], Path.cwd()):
-        if importlib.util.find_spec(name.partition(".")[0] or "?") is None:
+        if not _is_module(name):
             raise AutoPrecError(f"there is no module {name!r} for {sys.executable}. Check its name, or install it.")
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     return 0
@@ -48,8 +49,21 @@ def run_module(name: str, args: list[str]) -> int:
 
 def _run_script(path: Path, words: list[str]) -> int:
     with _as_main(words, path.resolve().parent):
-        runpy.run_path(words[0], run_name="__main__")
+        if path.is_dir() or path.suffix == ".pyc" or zipfile.is_zipfile(path):
+            runpy.run_path(words[0], run_name="__main__")
+        else:
+            _run_source(path.absolute())
     return 0
+
+
+def _run_source(path: Path) -> None:
+    """runpy would leave `__file__` relative, unlike Python, and so wrong once the script changes its working folder."""
+    script, before = types.ModuleType("__main__"), sys.modules["__main__"]
+    script.__file__, sys.modules["__main__"] = str(path), script
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(script))
+    finally:
+        sys.modules["__main__"] = before
 
 
 def _run_command(program: str, words: list[str]) -> int:
@@ -79,6 +93,13 @@ def _as_main(words: list[str], folder: Path) -> Iterator[None]:
         yield
     finally:
         activation.disable()
+
+
+def _is_module(name: str) -> bool:
+    package = name.rpartition(".")[0]
+    if package and not (_is_module(package) and hasattr(importlib.import_module(package), "__path__")):
+        return False
+    return name.strip(".") == name and importlib.util.find_spec(name or "?") is not None
 
 
 def _is_python(path: Path) -> bool:

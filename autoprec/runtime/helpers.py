@@ -17,6 +17,7 @@ from autoprec.runtime import regions
 from autoprec.runtime.code import Code
 from autoprec.runtime.tensors import DTYPES, HALVES, map_tensors
 from autoprec.runtime.trees import device_of, named_modules, unwrap
+from autoprec.runtime.wrapper import Wrapper
 
 
 class Exit(nn.Module):
@@ -98,6 +99,16 @@ class Helper:
             self._format = next((one for one in FORMATS if DTYPES[one] is (ambient or self.own_dtype)), None)
         return self._format is not None
 
+    def note_move(self) -> None:
+        """The script has cast or moved it, as a diffusion pipeline does with its VAE. Its next call is a first one."""
+        self.device, self.own_dtype = device_of(self.root), half_dtype(self.root)
+        self._format, self._called = None, False
+
+    @property
+    def is_left_in_fp32(self) -> bool:
+        """Whether stock would make a call that comes now in fp32."""
+        return not (self.own_dtype or self.prepared or autocast_dtype(self.device.type))
+
     def follow(self, policies: Mapping[nn.Module, Policy], precision: regions.RunPrecision) -> None:
         """Take note of what has been put in force on its modules, and put it in force on its parts."""
         # The regions of a prepared one widen the modules whose weights are in the other 16-bit format.
@@ -112,15 +123,32 @@ class Helper:
         """Surrounds a call from outside. In a widened helper, fp32 values meet 16-bit weights, which needs autocast."""
         if not self.widened:
             yield
-            return
-        with regions.conditions(self.precision), regions.autocast(self.precision, self.precision.fast):
-            yield
+        elif self.is_left_in_fp32:
+            with regions.idle(self.root):
+                yield
+        else:
+            with regions.conditions(self.precision), regions.autocast(self.precision, self.precision.fast):
+                yield
 
     def leave(self, outputs: Any, way_out: Exit, rounds: bool) -> Any:
         """`outputs` as the caller gets them. Under autocast, the caller can use any dtype."""
         rounds &= self.widened and self.host is None and not self.precision.is_reference
         dtype = self.own_dtype if rounds and not autocast_dtype(self.device.type) else None
         return map_tensors(lambda x: way_out.forward(x, dtype) if x.ndim and x.is_floating_point() else x, outputs)
+
+
+class CopiedDoor(Wrapper):
+    """What a copy or a pickle of a widened helper has where it is called. Its regions need autocast with no run too."""
+
+    precision: regions.RunPrecision
+    # What it rounds its outputs to, outside autocast.
+    dtype: torch.dtype | None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        dtype = None if autocast_dtype(self.precision.device_type) else self.dtype
+        with regions.conditions(self.precision), regions.autocast(self.precision, self.precision.fast):
+            outputs = self.call_inner(*args, **kwargs)
+        return map_tensors(lambda x: x.to(dtype) if dtype and x.ndim and x.dtype is torch.float32 else x, outputs)
 
 
 def half_dtype(module: nn.Module) -> torch.dtype | None:

@@ -27,6 +27,10 @@ class Doorkeeper:
     def through(self, door: Door, args: Any, kwargs: Any) -> Any:
         if is_measuring() or in_backward():
             return self._through(door, args, kwargs)
+        # A region of a helper's host may be showing its weights in fp32.
+        if door.helper.host is None and door.has_moved():
+            door.helper.note_move()
+            self._models.apply(self._models.policies)
         with self._loss_lines.around_call(may_overflow=door.in_16_bits):
             return self._through(door, args, kwargs)
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from autoprec.runtime.helpers import Helper, autocast_dtype
+from autoprec.runtime.helpers import CopiedDoor, Helper, autocast_dtype
 from autoprec.runtime.models import IN_FORCE, Models
 from autoprec.runtime.resolver import RunPrecision
 from autoprec.runtime.snapshot import Snapshots
@@ -102,10 +102,15 @@ class Door(Wrapper):
         self.is_known = self.masks = self.changes_inputs = False
         self.checks, self.checked_at, self.failures = 0, -1, 0
         self._was_way_in = False
+        self._weights = self._kind_of_weights()
 
     def __reduce__(self) -> Any:
-        # It belongs to a run, so a copy of the model gets a plain pass-through in its place.
-        return object.__new__, (Wrapper,), {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
+        # It belongs to a run, so a copy of the model gets a wrapper that checks nothing in its place.
+        helper, state = self.helper, {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
+        if not (helper.widened and helper.own_dtype) or self.is_method:
+            return object.__new__, (Wrapper,), state
+        dtype = None if self._exit.wide or self.has_own_autocast else helper.own_dtype
+        return object.__new__, (CopiedDoor,), {**state, "precision": helper.precision, "dtype": dtype}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self.keeper is None:
@@ -121,6 +126,11 @@ class Door(Wrapper):
         self.keeper = None
         self.remove()
 
+    def has_moved(self) -> bool:
+        """Whether the weights behind it have another dtype or device than when this was last asked."""
+        before, self._weights = self._weights, self._kind_of_weights()
+        return before != self._weights
+
     @property
     def is_method(self) -> bool:
         return self._code is not None
@@ -133,7 +143,8 @@ class Door(Wrapper):
     def in_16_bits(self) -> bool:
         """Whether a call that is made now could overflow."""
         helper = self.helper
-        return bool(helper.own_dtype or helper.widened or self.has_own_autocast or autocast_dtype(helper.device.type))
+        widened = helper.widened and helper.prepared
+        return bool(helper.own_dtype or widened or self.has_own_autocast or autocast_dtype(helper.device.type))
 
     def run(self, args: Any, kwargs: Any) -> Any:
         """The call itself, in the precision that is in force."""
@@ -148,6 +159,9 @@ class Door(Wrapper):
         if this_thread.peaks is not None and not in_backward():
             this_thread.peaks += self._peaks(outputs)
         return cast(outputs, torch.float32) if wide_caller else outputs
+
+    def _kind_of_weights(self) -> tuple[torch.dtype, torch.device] | None:
+        return next(((weight.dtype, weight.device) for weight in self.module.parameters()), None)
 
     def _peaks(self, outputs: Any) -> list[torch.Tensor]:
         """For each tensor, in one kernel, a value that is finite if it is sound."""

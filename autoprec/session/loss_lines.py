@@ -32,6 +32,12 @@ from autoprec.session.tools import Tools
 _LINE = f"{LOSS}."
 # Their results are never masks, so a large one counts before it overflows.
 _PRODUCTS = ("mm", "matmul", "einsum", "linear", "dot")
+_IN_FP32_TOO = "is not finite in fp32 either."
+_GIVEN = (
+    "is given an infinity or a NaN. If that operand was computed in 16 bits, as a target from before the loop may be, "
+    "compute it outside autocast, from `.float()` of its inputs."
+)
+_CHECKPOINTED = "overflows fp16 in a checkpointed function. Compute it outside autocast, from `.float()` of its inputs."
 
 
 class LossLines:
@@ -89,9 +95,11 @@ class LossLines:
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         """One operation that makes values."""
         frame = _scripts_frame()
+        # A checkpointed function runs again in the backward pass, out of sight, and must do the same then.
+        checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         if frame is None:
             return func(*args, **kwargs)
-        if _name(frame) in self._tools.models.policies:
+        if _name(frame) in self._tools.models.policies and not checkpointed:
             return in_fp32(func, args, kwargs)
         name = getattr(func, "__name__", "").strip("_")
         try:
@@ -99,7 +107,7 @@ class LossLines:
         except RuntimeError:
             # A product does not take an fp32 value, from a line that was widened, together with a 16-bit one.
             mixed = len({tensor.dtype for tensor in floats((args, kwargs))}) > 1
-            if not (mixed and any(module.startswith(_LINE) for module in self._tools.models.policies)):
+            if checkpointed or not (mixed and any(module.startswith(_LINE) for module in self._tools.models.policies)):
                 raise
             return in_fp32(func, args, kwargs)
         result = next(floats(outputs), None) if self._checks and not is_transformed() else None
@@ -108,29 +116,30 @@ class LossLines:
         product = result.dtype is torch.float16 and name.endswith(_PRODUCTS)
         if _peak(result, product) < (FP16_MAX / self._tools.config.headroom if product else math.inf):
             return outputs
-        return outputs if _is_in_a_model(frame) else self._mended(frame, name, product, outputs, func, args, kwargs)
-
-    def _mended(self, frame: FrameType, name: str, product: bool, outputs: Any, *call: Any) -> Any:
-        wide, tools = in_fp32(*call), self._tools
-        peak = _peak(next(floats(wide)), product)
-        if peak < math.inf and next(floats(outputs)).dtype is torch.float16:
-            reason = f"`{name}` reaches {number(peak)}, and fp16 ends at {number(FP16_MAX)}"
-            entry = Entry(_name(frame), Policy.FP32, "overflow", reason, {"peak": peak})
-            tools.adopt_alone(tools.tuner.plan.widened([entry]))
-            # The gradients may have grown as much. Testing the scale takes all ranks, and the others do not know.
-            tools.progress.scale_in_doubt |= tools.ranks.size == 1
+        if _is_in_a_model(frame):
+            return outputs
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not checkpointed):
+            wide = in_fp32(func, args, kwargs)
+        if (peak := _peak(next(floats(wide)), product)) == math.inf:
+            sound = all(_peak(tensor, True) < math.inf for tensor in floats((args, kwargs)))
+            self._find(frame, name, _IN_FP32_TOO if sound else _GIVEN)
+        elif not checkpointed:
+            self._widen(frame, f"`{name}` reaches {number(peak)}, and fp16 ends at {number(FP16_MAX)}", peak)
             return wide
-        if self._finding is None:
-            path, line = frame.f_code.co_filename, frame.f_lineno
-            place = f"{path}, line {line} (`{linecache.getline(path, line).strip()}`)"
-            sound = all(_peak(tensor, True) < math.inf for tensor in floats(call[1:]))
-            self._finding = (
-                f"`{name}` is not finite in fp32 either, at {place}."
-                if sound
-                else f"`{name}` is given an infinity or a NaN, at {place}. If that operand was computed in 16 bits, "
-                "as a target from before the loop may be, compute it outside autocast, from `.float()` of its inputs."
-            )
+        elif peak > FP16_MAX:
+            self._find(frame, name, _CHECKPOINTED)
         return outputs
+
+    def _widen(self, frame: FrameType, reason: str, peak: float) -> None:
+        tools, entry = self._tools, Entry(_name(frame), Policy.FP32, "overflow", reason, {"peak": peak})
+        tools.adopt_alone(tools.tuner.plan.widened([entry]))
+        # The gradients may have grown as much. Testing the scale takes all ranks, and the others do not know.
+        tools.progress.scale_in_doubt |= tools.ranks.size == 1
+
+    def _find(self, frame: FrameType, name: str, problem: str) -> None:
+        path, line = frame.f_code.co_filename, frame.f_lineno
+        place = f"{path}, line {line} (`{linecache.getline(path, line).strip()}`)"
+        self._finding = self._finding or f"`{name}` at {place} {problem}"
 
 
 class _Mode(TorchFunctionMode):

@@ -96,6 +96,17 @@ def test_a_module_runs_as_main_and_unmanaged_training_is_told_before_it_exits(tm
     assert "this SGD trains its float32 weights as the script is written, without autoprec" in said()
     with pytest.raises(AutoPrecError, match="there is no module 'my_trainig'"):
         launcher.run_module("my_trainig", [])
+    with pytest.raises(AutoPrecError, match=r"there is no module 'json\.nil'"):
+        launcher.run_module("json.nil", [])
+
+
+def test_a_script_knows_its_file_after_it_changes_folder(tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text("import os, sys\nos.chdir('..')\nsys.exit((os.path.exists(__file__), *sys.argv))")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match=re.escape("(True, 'job.py')")):
+        main(["run", "job.py"])
 
 
 @pytest.mark.parametrize(

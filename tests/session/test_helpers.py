@@ -212,12 +212,24 @@ def test_a_helper_can_be_freed_copied_and_pickled():
     step = Step(Encoder(gain=1e6).half(), inputs(1))
     engine = AutoPrec(step.model, step.optimizer, {"dtype": "fp16"})
     assert step.helper.encode(step.batches[0]).isfinite().all()
-    torch.save(copy.deepcopy(step.helper), io.BytesIO())
+    torch.save(copied := copy.deepcopy(step.helper), io.BytesIO())
+    wanted = step.helper.encode(step.batches[0])
     weight, step.helper = weakref.ref(step.helper.head.weight), None
     gc.collect()
     assert weight() is None
     engine.remove()
     assert nn.Module._call_impl is TORCHS_CALL
+    torch.testing.assert_close(copied.encode(step.batches[0]), wanted)
+
+
+def test_a_widened_helper_follows_the_scripts_casts():
+    step, x = Step(Encoder(gain=1e6).half(), inputs(1)), inputs(1)[0]
+    exact = copy.deepcopy(step.helper).float().encode(x)
+    engine = AutoPrec(step.model, step.optimizer, {"dtype": "fp16"})
+    for dtype, tolerance in ((torch.float16, 5e-3), (torch.float32, 0), (torch.float16, 5e-3), (torch.bfloat16, 0.05)):
+        torch.testing.assert_close(step.helper.to(dtype).encode(x), exact.to(dtype), rtol=0, atol=tolerance)
+    assert engine.plan.entries
+    engine.remove()
 
 
 def test_a_helper_generates_through_a_late_overflow():

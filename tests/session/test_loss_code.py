@@ -1,14 +1,18 @@
 """Arithmetic outside every module is part of the plan."""
 
+import functools
+
 import pytest
 import steps
 import torch
 from steps import Encoder, Step, inputs
 from support import assert_like_fp32
+from torch.utils.checkpoint import checkpoint
 
 from autoprec import AutoPrecError
 from benchmarks.instruments import LinearFlops
 
+checkpointed = functools.partial(checkpoint, use_reentrant=False)
 replayable = pytest.mark.parametrize("loop", [steps.in_closure, steps.in_compute_loss])
 
 
@@ -144,5 +148,14 @@ def test_a_target_that_overflowed_before_the_loop_stops_the_run_with_the_line(lo
         return (gram(model(x)) - wanted).square().mean()
 
     step = Step(Encoder().half(), inputs(), loss=loss, config={"max_consecutive_skips": 3})
-    with pytest.raises(AutoPrecError, match=r"is given an infinity.* line \d+ \(`return \(gram.*\.float\(\)"):
+    with pytest.raises(AutoPrecError, match=r"line \d+ \(`return \(gram.* is given an infinity.*\.float\(\)"):
         loop(step, tmp_path)
+
+
+def test_a_checkpointed_loss_that_is_near_the_limit_runs_as_in_stock(tmp_path):
+    def near_the_limit(outputs):
+        return gram(outputs * (200 / outputs.detach().float().norm(dim=0).max())).float().mean()
+
+    step = Step(Encoder().half(), inputs(2), loss=lambda model, x, _: checkpointed(near_the_limit, model(x.tanh())))
+    assert not steps.under_autocast(step, tmp_path).plan.entries
+    assert_like_fp32(step.errors(), 0.01)
