@@ -1,7 +1,7 @@
 """A second check, on far more tokens than the held-out text has.
 
 Some models all but jump where a value crosses zero, or where a router is near a tie. Rounding then ruins one
-position in some hundreds and leaves the rest exact, so a few rows of text pass or fail by luck.
+position in a thousand and leaves the rest exact, so a few rows of text pass or fail by luck.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ RARE = 1e-3
 """Up to this share of positions may be off. They are reported, and do not stop an export."""
 
 _TOKENS = 2**16
-# Tokens times weights, which holds a large model's check to a few seconds on a CPU.
+# Tokens times weights, which holds a large model's check to about 20 seconds on one core.
 _WORK = 10**11
 # Fewer positions would add only noise to what the held-out text has shown.
 _FEWEST = 200
