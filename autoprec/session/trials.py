@@ -217,15 +217,23 @@ class Trials:
         if usage is None:
             return 0.0
         if plan.estimate and plan.estimate.cost:
-            return usage.seconds / plan.estimate.cost
+            return (usage.seconds + self._checking_seconds(plan)) / plan.estimate.cost
         return self._costs.stock_seconds(usage, plan.policies, plan.fast)
 
     def _estimated(self, plan: Plan, usage: Usage | None, stock: float) -> Plan:
         if usage is None or not usage.flops or stock <= 0:
             return plan
         share = usage.flops_16bit / usage.flops
-        estimate = Estimate(self._costs.card.name, usage.seconds / stock, usage.fp32_seconds / stock, share)
+        seconds = usage.seconds + self._checking_seconds(plan)
+        estimate = Estimate(self._costs.card.name, seconds / stock, usage.fp32_seconds / stock, share)
         return dataclasses.replace(plan, estimate=estimate)
+
+    def _checking_seconds(self, plan: Plan) -> float:
+        """Stock checks no gradients in bf16. autoprec reads them, and under a loss scale also writes them."""
+        if plan.dtype is not Policy.BF16:
+            return 0.0
+        size = sum(weight.numel() for weight in self._prober.gradients.weights if weight.requires_grad)
+        return self._costs.card.seconds(size * (8 if plan.needs_scale else 4))
 
 
 def _seconds(fit: Fit) -> float:
