@@ -51,7 +51,10 @@ def linear(module: Any, kind: str, inputs: torch.Tensor, policy: Policy, fast: P
         rescaled=policy is Policy.RESCALED,
     )
     output = product(inputs.reshape(-1, inputs.shape[-1]), weight, module.bias, arithmetic)
-    return output.reshape(*inputs.shape[:-1], output.shape[-1])
+    # Without a bias, as in most heads, torch's result is no view either. FSDP warns of a model that returns one.
+    reshape = torch.ops.aten._unsafe_view if module.bias is None else torch.reshape
+    shaped: torch.Tensor = reshape(output, (*inputs.shape[:-1], output.shape[-1]))
+    return shaped
 
 
 class _Dequantize:

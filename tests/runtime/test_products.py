@@ -96,6 +96,12 @@ def test_a_16_bit_weight_is_never_copied_to_fp32(policy, weights, device):
 
 
 @pytest.mark.parametrize("policy", OWN)
+def test_a_head_without_a_bias_returns_no_view_as_in_stock(policy):
+    layer, inputs = nn.Linear(8, 4, bias=False), torch.randn(2, 3, 8)
+    assert under(policy)(layer, inputs)._base is in_stock(layer, inputs)._base is None
+
+
+@pytest.mark.parametrize("policy", OWN)
 def test_zeros_and_an_empty_batch_go_through(policy):
     layer = nn.Linear(8, 4)
     for inputs in (torch.zeros(3, 8), torch.zeros(0, 8)):
