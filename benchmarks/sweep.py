@@ -31,6 +31,7 @@ TOLERANCE = 0.05
 STEPS = 5
 VARIANTS = ("healthy", "planted", "planted, fp16 + LoRA")
 PRETRAINED_VARIANTS = ("healthy", "planted", "planted outside attention")
+_MOST_ROWS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,16 +129,21 @@ def table(results: list[Result], architectures: Mapping[str, Architecture], vari
         shown = "fails" if stock == math.inf else f"{stock:.1%}"
         return f"{shown} → {error:.1%}" + ("" if all(r.passed for r in found) else f" **miss** (median {median:.1%})")
 
+    own = [result for result in results if result.architecture in architectures]
+    # Of many architectures, each family gets one row with its worst figures.
+    many = len({result.architecture for result in own}) > _MOST_ROWS
+    rows: dict[str, list[Result]] = {}
+    for result in own:
+        rows.setdefault(architectures[result.architecture].family if many else result.architecture, []).append(result)
     lines = [
-        f"| Architecture | Family | Attention | {' | '.join(variants)} | Least 16-bit share |",
-        "|---" * (4 + len(variants)) + "|",
+        f"| Architecture | Family | {' | '.join(variants)} | Least 16-bit share |",
+        "|---" * (3 + len(variants)) + "|",
     ]
-    for name, architecture in architectures.items():
-        if own := [result for result in results if result.architecture == name]:
-            attentions = ", ".join(dict.fromkeys(result.attention for result in own))
-            cells = " | ".join(cell([r for r in own if r.variant == variant]) for variant in variants)
-            share = min(result.share_16bit for result in own)
-            lines.append(f"| {name} | {architecture.family} | {attentions} | {cells} | {share:.0%} |")
+    for found in rows.values():
+        names = list(dict.fromkeys(result.architecture for result in found))
+        cells = " | ".join(cell([r for r in found if r.variant == variant]) for variant in variants)
+        share = min(result.share_16bit for result in found)
+        lines.append(f"| {', '.join(names)} | {architectures[names[0]].family} | {cells} | {share:.0%} |")
     return "\n".join(lines)
 
 
