@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,6 +48,9 @@ class _Guard(Wrapper):
     def _applies(self, args: Any, kwargs: Any) -> bool:
         # In a backward pass, a call is checkpointing's repeat of one that was guarded.
         if _this_thread.in_guard or not self.session.in_force or torch._C._current_graph_task_id() != -1:
+            return False
+        # Under `vmap` and its kin no value can be read, and in `functional_call` the weights are not the model's.
+        if torch._C._are_functorch_transforms_active() or _has_borrowed_weights(self.session.models.names):
             return False
         # A call that fills a cache cannot be repeated.
         return not any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
@@ -171,6 +174,11 @@ def guard_calls(model: nn.Module, session: Session) -> Iterator[None]:
     """Guards `model(...)` and `model.generate(...)`."""
     with CallGuard(model, session), guard_generation(model, session), session.helpers.loss_lines.open_loop():
         yield
+
+
+def _has_borrowed_weights(modules: Iterable[nn.Module]) -> bool:
+    weights = (weight for module in modules for weight in module._parameters.values())
+    return any(weight is not None and not isinstance(weight, nn.Parameter) for weight in weights)
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:

@@ -65,7 +65,7 @@ def is_sharded(types: Any) -> bool:
 def computes(func: Any) -> bool:
     """Whether an operator makes values, as opposed to views, empty storage or communication."""
     name = func.overloadpacket.__name__
-    passive = "empty" in name or name in ("_unsafe_view", "set_", "resize_", "record_stream")
+    passive = "empty" in name or name in ("_unsafe_view", "set_", "resize_", "record_stream", "_efficientzerotensor")
     return not (func.is_view or passive or func.namespace in ("c10d", "_c10d_functional", "fsdp", "profiler"))
 
 

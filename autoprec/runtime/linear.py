@@ -10,6 +10,7 @@ from torch import nn
 from autoprec.planning.policy import Policy, operand_format
 from autoprec.runtime.product import Arithmetic, product
 from autoprec.runtime.tensors import DTYPES
+from autoprec.runtime.wrapper import class_forward
 
 
 def linear_kind(module: nn.Module) -> str | None:
@@ -17,7 +18,7 @@ def linear_kind(module: nn.Module) -> str | None:
 
     None for any other module, and for a subclass whose forward does more than the product.
     """
-    forward = type(module).forward
+    forward = class_forward(module)
     if forward is nn.Linear.forward:
         return "dense"
     library = getattr(forward, "__module__", "").partition(".")[0]

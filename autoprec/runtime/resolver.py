@@ -15,7 +15,7 @@ from autoprec.runtime.casts import sharing_inputs
 from autoprec.runtime.linear import is_quantized, linear_kind
 from autoprec.runtime.rewrites import calls_attention, holds_experts
 from autoprec.runtime.tensors import DTYPES, HALVES
-from autoprec.runtime.wrapper import Wrapper, forward_slot
+from autoprec.runtime.wrapper import Wrapper, class_forward, forward_slot
 
 _COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 # A wide module sees its children's weights in fp32, as it may use them or cast to their dtype.
@@ -171,7 +171,7 @@ def _has_own_forward(module: nn.Module) -> bool:
     forward = vars(module).get(forward_slot(module))
     while isinstance(forward, Wrapper):
         forward = forward.inner
-    return forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return forward is None or getattr(forward, "__func__", None) is class_forward(module)
 
 
 def _slots(*modules: nn.Module) -> tuple[upcast.Slot, ...]:

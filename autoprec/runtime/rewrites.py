@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from autoprec.planning.policy import is_reflected
 from autoprec.runtime.tensors import HALVES
+from autoprec.runtime.wrapper import class_forward
 
 _ATTENTION = torch._C._nn.scaled_dot_product_attention
 # torch's function, and the operator that transformers falls back to on older cards and under torch.compile.
@@ -23,7 +24,7 @@ _SAMPLE = 64
 
 def calls_attention(module: nn.Module) -> bool:
     """Whether `module` is one of transformers' attention modules, or its forward names the fused kernel."""
-    code = getattr(type(module).forward, "__code__", None)
+    code = getattr(class_forward(module), "__code__", None)
     return hasattr(module, "is_causal") or "scaled_dot_product_attention" in getattr(code, "co_names", ())
 
 

@@ -24,7 +24,7 @@ def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
     """Put an fp32 copy in the place of each 16-bit weight. Gradients still reach the weight itself."""
     swapped = []
     for module, name in slots:
-        weight = module._parameters.get(name)
+        weight = _weight(module, name)
         # A sharded or offloaded weight only arrives when its own module is called.
         if weight is not None and weight.dtype in HALVES and not (weight.is_meta or hasattr(weight, "to_local")):
             copy: Any = weight.float()
@@ -42,7 +42,7 @@ def show_originals(slots: Sequence[Slot]) -> Swapped:
     """
     swapped = []
     for module, name in () if torch.compiler.is_compiling() else slots:
-        copy = module._parameters.get(name)
+        copy = _weight(module, name)
         if (weight := getattr(copy, _SOURCE, None)) is not None:
             swapped.append((module, name, copy))
             module._parameters[name] = weight
@@ -74,3 +74,8 @@ def _pack(tensor: torch.Tensor) -> Any:
 def _unpack(packed: Any) -> torch.Tensor:
     result: torch.Tensor = packed[0].detach().float().as_strided(*packed[1:]) if type(packed) is tuple else packed
     return result
+
+
+def _weight(module: nn.Module, name: str) -> Any:
+    # A TorchScript module's mapping has no `get`.
+    return module._parameters[name] if name in module._parameters else None  # noqa: SIM401

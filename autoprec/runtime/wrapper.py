@@ -6,7 +6,13 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
+
+
+def class_forward(module: nn.Module) -> Any:
+    """The `forward` of the module's class. A TorchScript module's class has none to show, and gets `nn.Module`'s."""
+    return nn.Module.forward if isinstance(module, torch.jit.ScriptModule) else type(module).forward
 
 
 def forward_slot(module: nn.Module) -> str:
@@ -30,7 +36,8 @@ class Wrapper:
         self.module = module
         self.method = method
         self.slot = forward_slot(module) if method == "forward" else method
-        self.inner = vars(module).get(self.slot)
+        scripted = self.slot == "forward" and isinstance(module, torch.jit.ScriptModule)
+        self.inner = getattr(module, "forward", None) if scripted else vars(module).get(self.slot)
         vars(module)[self.slot] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -53,7 +53,7 @@ def careful_backward(tools: Tools, loss: torch.Tensor, kwargs: dict[str, Any]) -
     first, last = attempts[0], attempts[-1]
     # Only a backward pass frees the activations, which would otherwise outlive the next forward pass.
     if last is first and first.peak != math.inf:
-        with contextlib.suppress(RuntimeError), tools.prober.snapshots.undone(), tools.gradients.set_aside():
+        with contextlib.suppress(Exception), tools.prober.snapshots.undone(), tools.gradients.set_aside():
             tools.gradients.trial_backward(loss * 0, **kwargs)
         return first, scale
     final = _repeat(tools, loss, scale or 0.0, kwargs)
@@ -83,8 +83,8 @@ def _attempt(tools: Tools, loss: torch.Tensor, scale: float, kwargs: dict[str, A
 def _repeat(tools: Tools, loss: torch.Tensor, scale: float, kwargs: dict[str, Any]) -> Attempt:
     try:
         return _attempt(tools, loss, scale, kwargs)
-    except RuntimeError:
-        # Autograd has noticed that the first pass overwrote what this one needs.
+    except Exception:
+        # The first pass has overwritten or deleted what this one needs.
         return Attempt()
 
 

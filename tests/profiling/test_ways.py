@@ -4,15 +4,16 @@ import copy
 import itertools
 
 import cases
+import mechanisms
 import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import dispatch_model
 from conformance.front_ends import FRONT_ENDS, Job
 from conformance.runs import EVERY, run
-from support import assert_like_fp32, autoprec_errors, engine_for, events, fp32_gradients, loss_of
+from support import assert_like_fp32, autoprec_errors, engine_for, events, fp32_gradients, loss_of, stock_error
 from torch import nn
-from torch.func import functional_call, grad, jacrev, vmap
+from torch.func import functional_call, grad, jacrev, jvp, vmap
 
 from benchmarks.instruments import gradient_error, gradients
 
@@ -101,6 +102,10 @@ def with_jacobian(model, embeddings, ids):
     return embeddings + vmap(jacrev(model.inner))(embeddings[:, 0]).square().mean(-1).unsqueeze(1) * 100
 
 
+def with_tangent(model, embeddings, ids):
+    return sum(jvp(model.inner, (embeddings,), (torch.ones_like(embeddings),)))
+
+
 def after_an_inner_step(model, embeddings, ids):
     weights = dict(model.inner.named_parameters())
     steps = grad(lambda weights: functional_call(model.inner, weights, embeddings).float().square().mean())(weights)
@@ -118,7 +123,7 @@ class Differentiates(nn.Module):
 
 @pytest.mark.parametrize(
     ("front_end", "mix"),
-    [*((name, with_jacobian) for name in EVERY), ("plain", by_row), ("plain", after_an_inner_step)],
+    [(name, with_jacobian) for name in EVERY] + [("plain", mix) for mix in (by_row, with_tangent, after_an_inner_step)],
 )
 def test_function_transforms_are_verified(front_end, mix, tmp_path):
     assert_verified(run(front_end, Small(mix), BATCHES, tmp_path))
@@ -129,6 +134,18 @@ def test_function_transforms_are_verified_where_layers_would_be_recomputed(insid
     model = Small(through, nn.Sequential(Differentiates())) if inside else Small(with_jacobian)
     model.head.half().requires_grad_(False)
     assert_verified(run("plain", model, BATCHES, tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda part: torch.jit.trace(part, torch.ones(1, 16))])
+def test_a_part_in_torchscript_is_verified_and_widened_as_a_whole(convert):
+    exact = [fp32_gradients(mechanisms.Regression(mechanisms.Hot), [one]) for one in mechanisms.batches(4)]
+    assert stock_error(mechanisms.Regression(mechanisms.Hot), mechanisms.batch()) == torch.inf
+    model = mechanisms.Regression(mechanisms.Hot)
+    model.parts[0] = convert(model.parts[0])
+    found, engine = autoprec_errors(model, mechanisms.batches(4), exact)
+    assert_like_fp32([*found, engine.plan.gradient_error], 0.01)
+    assert engine.plan.policies == {"parts.0": "fp32"}
 
 
 def through(model, embeddings, ids):

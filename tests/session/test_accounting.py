@@ -45,7 +45,14 @@ class OverwritesWhatItSaved(torch.autograd.Function):
         return ctx.saved_tensors[0].mul_(gradient).clone()
 
 
-@pytest.mark.parametrize("fused", [ChangesItsState, OverwritesWhatItSaved])
+class DeletesItsState(ChangesItsState):
+    @staticmethod
+    def backward(ctx, gradient):
+        del ctx.factor
+        return gradient
+
+
+@pytest.mark.parametrize("fused", [ChangesItsState, OverwritesWhatItSaved, DeletesItsState])
 @pytest.mark.parametrize("factor", [1e-4, 10, 1000])
 def test_a_backward_pass_that_cannot_be_repeated_never_gives_a_wrong_gradient(fused, factor):
     def loss(model, batch):
