@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec.runtime.generators import MODULE_FIELDS
 from autoprec.runtime.wrapper import Wrapper
 from autoprec.runtime.writes import storage_id
 
@@ -18,6 +19,7 @@ Slot = tuple[str, Any]
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _CONTAINERS = {*_MAPPINGS, list, deque, set}
+_PLAIN = {*_CONTAINERS, int, float, bool, type(None)}
 _ABSENT = object()
 
 
@@ -32,6 +34,12 @@ class Attributes:
         # A subclass, such as a quantized weight, has further state that must match its data.
         plain = (pair for pair in self.tensors if type(pair[1]) in (torch.Tensor, nn.Parameter))
         self._data = [(slot, tensor, tensor.data) for slot, tensor in plain if storage_id(tensor) is not None]
+
+    def rebound(self) -> set[str]:
+        """The names of the attributes that now are another object, or a container with other items."""
+        fields = vars(self.module)
+        filled = {name for name, items in self._contents.items() if not _same_items(self._values[name], items)}
+        return filled | {name for name, value in self._values.items() if fields.get(name, _ABSENT) is not value}
 
     def restore(self, also_remove: Iterable[str] = ()) -> set[str]:
         """Put everything back, and return the names of the attributes that had changed."""
@@ -55,6 +63,11 @@ class Attributes:
                 changed.add(name)
                 tensor.data = data
         return changed
+
+
+def plain_names(module: nn.Module) -> list[str]:
+    """The attributes of the module's own in which it could keep count: numbers, containers and those still None."""
+    return [name for name, value in vars(module).items() if name not in MODULE_FIELDS and type(value) in _PLAIN]
 
 
 def held_tensors(attributes: dict[str, Any]) -> Iterator[tuple[Slot, torch.Tensor]]:

@@ -15,12 +15,15 @@ import torch
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
-# The search follows this many references in a row, this many at each remove, and takes longer lists for data.
-_DEPTH, _OBJECTS, _LONGEST = 7, 20_000, 256
+# The search goes outwards until it has met about this many objects.
+_OBJECTS = 20_000
+# A longer list or dict is data, and is not searched.
+_LONGEST = 256
 # These draw from the global generators, or from one that they are given. Their code is not searched.
 _LIBRARIES = {"torch", "numpy", "transformers", "accelerate", "peft", "trl", "autoprec", *sys.stdlib_module_names}
 _OPAQUE = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, types.ModuleType, torch.optim.Optimizer)
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+# The attributes that every module has.
+MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def identity(generator: Any) -> int:
@@ -54,10 +57,11 @@ def reachable(function: Callable[[], Any], modules: Collection[torch.nn.Module])
     torch's generators also show when they are used. Those of numpy and Python can only be found this way.
     """
     # A model's own code and attributes are searched wherever in it they lie.
-    own = (value for module in modules for name, value in vars(module).items() if name not in _MODULE_FIELDS)
+    own = (value for module in modules for name, value in vars(module).items() if name not in MODULE_FIELDS)
     nearest = [function, *{type(module) for module in modules}, *own]
     seen: dict[int, Any] = {id(module): module for module in modules}
-    for _ in range(_DEPTH):
+    most = len(seen) + len(nearest) + _OBJECTS
+    while nearest and len(seen) < most:
         new = {id(value): value for value in nearest if id(value) not in seen and not issubclass(type(value), _OPAQUE)}
         seen |= new
         nearest = list(itertools.islice(itertools.chain.from_iterable(map(_references, new.values())), _OBJECTS))

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from autoprec.runtime import generators
-from autoprec.runtime.attributes import Attributes, Slot, held_tensors
+from autoprec.runtime.attributes import Attributes, Slot, held_tensors, plain_names
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.writes import Writes, overwrite, storage_id
 
@@ -70,6 +70,8 @@ class Snapshots:
         self._constants: list[tuple[nn.Module, Slot, torch.Tensor]] = []
         # Their versions and samples before the first real pass, if none was watched.
         self._first_look: list[tuple[nn.Module, Slot, torch.Tensor, int, torch.Tensor]] | None = None
+        # And the plain attributes, such as counters, as they were then.
+        self._first_attributes: list[Attributes] = []
         for module in self._modules:
             for slot, tensor in held_tensors({name: vars(module)[name] for name in self._names(module)}):
                 if slot[0] != _PARAMETERS:
@@ -86,12 +88,16 @@ class Snapshots:
             self._generators |= {generators.identity(generator): generator for generator in found}
             plain = (entry for entry in self._constants if storage_id(entry[2]) is not None)
             self._first_look = [(*entry, entry[2]._version, _sample(entry[2])) for entry in plain]
+            self._first_attributes = [Attributes(module, plain_names(module)) for module in self._modules]
             return
         for module, slot, tensor, version, sample in self._first_look:
             # A write through `data` gives no new version.
             if tensor._version != version or not torch.equal(_sample(tensor), sample):
                 self._note_write(module, slot)
-        self._knows_training, self._first_look = True, None
+        for attributes in self._first_attributes:
+            if changed := attributes.rebound():
+                self._of(attributes.module).attributes |= changed
+        self._knows_training, self._first_look, self._first_attributes = True, None, []
 
     def is_repeatable(self, block: nn.Module) -> bool:
         """Whether a second call of `block` gives the same result, for all that watched passes have shown."""
@@ -117,6 +123,8 @@ class Snapshots:
     def state(self) -> Restore:
         """What real passes are known to change in modules and other tensors, and the front end's state."""
         saved = [(Attributes(module, one.attributes), one.written) for module, one in self._changing.items()]
+        if self._first_attributes and not self._knows_training:
+            saved += [(Attributes(module, plain_names(module)), set()) for module in self._modules]
         copies = [
             (tensor, tensor.detach().clone())
             for attributes, written in saved

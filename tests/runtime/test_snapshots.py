@@ -87,6 +87,28 @@ def test_without_warm_up_the_first_step_shows_which_of_the_models_tensors_change
     assert [int(tensor[0]) for tensor in tensors] + [int(model.queue.sum())] == [4] * 5
 
 
+@pytest.mark.parametrize("front_end", ["plain", "accelerate"])
+@pytest.mark.parametrize("pattern", ["F..", "..F"])
+def test_without_warm_up_a_replay_counts_once(pattern, front_end, tmp_path):
+    model = Counting()
+    train(front_end, model, pattern, tmp_path, warmup_steps=0)
+    assert events(tmp_path, "plan_change")
+    assert (model.calls, len(model.history)) == (3, 3)
+
+
+def test_a_generator_many_references_away_is_rewound():
+    model, nested = nn.Linear(4, 1), np.random.default_rng(0)
+    for _ in range(12):
+        nested = [nested]
+    engine = engine_for(model)
+
+    def draw():
+        return np.array(nested).item().random()
+
+    engine.backward(lambda: (model(torch.ones(4)) - draw()).square())
+    assert draw() == np.random.default_rng(0).random(2)[1]
+
+
 def test_a_steady_step_copies_only_what_changes():
     class Copies(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
