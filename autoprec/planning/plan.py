@@ -244,6 +244,13 @@ def percent(fraction: float) -> str:
     return f"{fraction:,.0%}" if fraction >= 0.1 else f"{fraction:.1%}" if fraction >= 5e-4 else "under 0.1%"
 
 
+def rounding_reason(error: float, of_outputs: bool = False) -> str:
+    """The reason of an entry that a search has added to cure `error`."""
+    size = percent(min(error, 1e6))
+    effect = f"the outputs were {size} off" if of_outputs else f"the gradient error was {size}"
+    return f"sensitive to rounding; {effect}"
+
+
 def _policy(value: Any) -> Policy:
     names = [policy.value for policy in Policy]
     if value not in names:

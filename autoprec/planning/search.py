@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from autoprec.planning.names import role
-from autoprec.planning.plan import Entry, Plan, percent
+from autoprec.planning.plan import Entry, Plan, rounding_reason
 from autoprec.planning.policy import Policy, operand_format, width
 from autoprec.planning.profile import ModuleProfile, Profile
 
@@ -180,7 +180,7 @@ class Search:
         return self._known[tuple(moves)]
 
     def _with(self, moves: Sequence[_Move]) -> Plan:
-        reason = f"sensitive to rounding; the gradient error was {percent(min(self._error, 1e6))}"
+        reason = rounding_reason(self._error)
         entries = []
         for move in moves:
             figures = {"error": min(self._error, 1e6), "sensitivity": self._profile[move.module].sensitivity}

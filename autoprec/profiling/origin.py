@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
+import os
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from autoprec.profiling.tracker import Tracker
 from autoprec.runtime.fp32 import computes, is_sharded
 from autoprec.runtime.tensors import floats, local
 
-_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen", "<eval_with")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -94,7 +95,7 @@ def _lines() -> tuple[str, ...]:
     frame, lines = inspect.currentframe(), list[str]()
     while frame is not None:
         path = frame.f_code.co_filename
-        if not path.startswith(_PLUMBING) or path.startswith("<ipython"):
+        if not path.startswith(_PLUMBING):
             own = not path.startswith(_LIBRARIES)
             if own or not lines:
                 lines.append(f"{path}:{frame.f_lineno}")

@@ -1,4 +1,4 @@
-"""`Watch`: the largest output of each layer in one real forward pass, at the cost of reading it once."""
+"""`Watch`: the largest output and gradient of each layer in one real step, at the cost of reading them once."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ from autoprec.runtime.tensors import floats, local, to_host
 # Outputs under the first size are too small for their growth to matter, as a new LoRA matrix's are. Under the
 # second they are fading out of fp16's range.
 _ORDINARY, _FADING = 1.0, FP16_MIN_NORMAL * 16
+# About how far a tensor's peak lies above its low end.
+_SPREAD = 32
 
 
 class Watch:
     """Hooks the layers that `plan` has ranges for, until `close`. It sees nothing inside compiled code."""
 
     def __init__(self, models: Models, plan: Plan) -> None:
-        self._known = {layer.module: layer.activation_peak for layer in plan.layers if layer.module in models.modules}
-        self._peaks: dict[str, torch.Tensor] = {}
+        self._known = {layer.module: layer for layer in plan.layers if layer.module in models.modules}
+        self._outputs: dict[str, torch.Tensor] = {}
+        # Of the outputs in fp16. They carry the loss scale.
+        self._gradients: dict[str, torch.Tensor] = {}
         leaves = [name for name in self._known if next(models.modules[name].children(), None) is None]
         self._hooks = [
             models.modules[name].register_forward_hook(functools.partial(self._see, models, name)) for name in leaves
@@ -33,21 +37,44 @@ class Watch:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def change(self) -> float:
-        """The largest factor by which an output has outgrown the plan's range, or faded below it. One host sync."""
-        factors = [1.0]
-        for name, peak in zip(self._peaks, to_host(list(self._peaks.values())), strict=True):
-            known = self._known[name]
-            if peak < math.inf:
-                factors.append(peak / max(known, _ORDINARY))
-            if 0 < peak < _FADING < known:
-                factors.append(_FADING / peak)
-        return max(factors)
+    def read(self, scale: float) -> tuple[float, bool]:
+        """In one host sync: the largest factor by which an output has outgrown the plan's range or faded below it,
+        and whether most gradients have sunk under fp16's range since the last check."""
+        peaks = iter(to_host([*self._outputs.values(), *self._gradients.values()]))
+        change = max((self._change(name, next(peaks)) for name in self._outputs), default=1.0)
+        sunk = [next(peaks) < min(FP16_MIN_NORMAL, self._known[name].gradient_low * scale) for name in self._gradients]
+        return change, 2 * sum(sunk) > len(sunk)
+
+    def _change(self, name: str, peak: float) -> float:
+        known = self._known[name]
+        # An output that was as faint at the last check has been measured like this.
+        faint = min(_FADING, known.activation_low * _SPREAD)
+        if 0 < peak < faint and known.activation_peak > _FADING:
+            return faint / peak
+        return peak / max(known.activation_peak, _ORDINARY) if peak < math.inf else 1.0
 
     def _see(self, models: Models, name: str, module: Any, inputs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or models.precision.measuring or torch._C._are_functorch_transforms_active():
             return
         if (result := next(floats(output), None)) is not None:
-            # Autocast would make an fp32 copy first.
-            with torch.autocast(result.device.type, enabled=False):
-                self._peaks[name] = torch.linalg.vector_norm(local(result.detach()), math.inf)
+            self._outputs[name] = _peak(result)
+            if result.dtype is torch.float16 and result.grad_fn is not None:
+                result.register_hook(functools.partial(_see_gradient, self._gradients, name))
+
+
+def _see_gradient(peaks: dict[str, torch.Tensor], name: str, gradient: torch.Tensor | None) -> None:
+    # Batched gradients must not get out of their `vmap`.
+    if gradient is not None and gradient.layout is torch.strided and not _is_batched(gradient):
+        # The last of a careful backward's passes is one of zeros.
+        peaks[name] = torch.maximum(_peak(gradient), peaks[name]) if name in peaks else _peak(gradient)
+
+
+def _is_batched(tensor: torch.Tensor) -> bool:
+    return torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def _peak(tensor: torch.Tensor) -> torch.Tensor:
+    # Autocast would make an fp32 copy first.
+    with torch.autocast(tensor.device.type, enabled=False):
+        peak: torch.Tensor = torch.linalg.vector_norm(local(tensor.detach()), math.inf)
+    return peak

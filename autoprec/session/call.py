@@ -8,7 +8,7 @@ from typing import Any
 from autoprec.profiling.probe import Batch, OutputKey, is_broken
 from autoprec.runtime.fp32 import InFp32
 from autoprec.session import causes
-from autoprec.session.diagnosis import diagnose
+from autoprec.session.diagnosis import Examination
 from autoprec.session.outputs import fit_outputs
 from autoprec.session.tools import Tools
 
@@ -41,20 +41,21 @@ class Call:
             raise outputs
         if not self._is_broken(outputs):
             return outputs, None
+        examination = Examination(self.tools, self._probe)
         for thorough in (False, True):
             self._undo()
-            found = diagnose(self.tools, self._probe, thorough)
+            found = examination.diagnose(thorough)
             self._masked |= found.masked
-            if not found.measured and isinstance(outputs, Exception):
+            if found.unmeasured and isinstance(outputs, Exception):
                 # It raises in fp32 too.
                 raise outputs
             outputs = attempt(again)
             if not self._is_broken(outputs):
                 return outputs, None
-            if found.bad_batch or found.obstacle or not found.measured:
+            if found.bad_batch or found.obstacle or found.unmeasured:
                 break
-        cause = found.bad_batch or causes.NOT_EXAMINED
-        if found.measured and not found.bad_batch:
+        cause = causes.not_examined(found.unmeasured) if found.unmeasured else found.bad_batch
+        if cause is None:
             cause = f"is not finite under any plan: {found.obstacle or 'it fails only with its dropout masks.'}"
             # A backward pass could not follow the forward pass into fp32.
             if not self.training:

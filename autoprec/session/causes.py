@@ -15,17 +15,18 @@ from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.code import Code
 from autoprec.runtime.models import Models
 from autoprec.runtime.tensors import floats, local, to_host
+from autoprec.runtime.wrapper import class_forward
+from autoprec.session.journal import logger
 
 _IGNORED_LABEL = -100
 
-# Like the result of `explain`, these go on from "a batch of step 7".
+# Like the results of `explain` and `not_examined`, these go on from "a batch of step 7".
 IN_FP32_TOO = "fails in fp32 too, so precision is not the cause: "
 OUTSIDE_THE_MODEL = (
     "fails outside the model: the loss, or its gradient at any scale, is not finite. Look for labels that are all "
     "-100, the log of zero, a division by zero, a CTC target longer than its frames, or an overflow in code outside "
     "the model's call."
 )
-NOT_EXAMINED = "is not finite, and cannot be run in fp32 to find out why."
 NO_MODEL_CALL = (
     "no call of a prepared model led to this loss, so nothing is profiled or replayed. Call model(...) itself, "
     "not its forward, a method or a part of it, and prepare the optimizer too."
@@ -33,9 +34,15 @@ NO_MODEL_CALL = (
 
 
 def cannot_measure(error: Exception) -> str:
+    """The reason to give for a measuring pass that has raised `error`. Its traceback goes to the debug log."""
+    logger.debug("autoprec: a measuring pass raised.", exc_info=error)
     if isinstance(error, torch.OutOfMemoryError):
         return "a pass in fp32 does not fit in memory."
     return f"a measuring pass raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def not_examined(reason: str) -> str:
+    return f"is not finite, and cannot be run in fp32 to find out why: {reason.rstrip('.')}."
 
 
 def going_on(reason: str) -> str:
@@ -131,6 +138,6 @@ class _Inputs(Tracker):
     def entered(self, call: Call) -> None:
         outermost = [one for one in self.stack if not isinstance(one.module, Code)][:1]
         if outermost and outermost[0] is call and not self.inputs:
-            names = list(inspect.signature(type(call.module).forward).parameters)[1:]
+            names = list(inspect.signature(class_forward(call.module)).parameters)[1:]
             names += [f"argument {index}" for index in range(len(names), len(call.args))]
             self.inputs = {**dict(zip(names, call.args, strict=False)), **call.kwargs}

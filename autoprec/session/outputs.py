@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from autoprec.planning.isolate import isolate
-from autoprec.planning.plan import Entry, Plan, percent
+from autoprec.planning.plan import Entry, Plan, rounding_reason
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.runtime.ranks import Ranks
@@ -52,7 +52,7 @@ def close_to_fp32(
     limit, error = tolerance * _SHARE.get(plan.fast, 1.0), last_error()
     if error <= limit:
         return plan
-    reason, profile = f"sensitive to rounding; the outputs were {percent(min(error, 1e6))} off", reference.profile
+    reason, profile = rounding_reason(error, of_outputs=True), reference.profile
 
     def isolated(for_linear: Policy) -> Plan | None:
         def widened(names: Sequence[str]) -> Plan:

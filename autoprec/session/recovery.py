@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 
@@ -10,7 +9,7 @@ from autoprec.planning.plan import number
 from autoprec.planning.scale import SCALE_STEP, search_scale
 from autoprec.runtime.fp32 import InFp32
 from autoprec.session import causes
-from autoprec.session.diagnosis import Diagnosis, diagnose
+from autoprec.session.diagnosis import Diagnosis, Examination, cure_exception
 from autoprec.session.tape import Pass, Tape
 from autoprec.session.tools import Reading
 
@@ -53,6 +52,17 @@ def recover(tape: Tape, reading: Reading) -> Recovery:
     return Recovery(result.reading, result.bad_batches)
 
 
+def cure_backward(tape: Tape, error: Exception) -> bool:
+    """Whether the tape has been replayed under a plan in which its last backward pass no longer raises `error`."""
+    # Other ranks would be waiting for this one's gradients.
+    if tape.tools.prober.ranks.size > 1 or tape.tools.models.ddp or not tape.live:
+        return False
+    tape.live[-1].rewind()
+    if cured := cure_exception(tape.tools, tape.live[-1].batch, error):
+        tape.replay()
+    return cured
+
+
 def _at_a_higher_scale(tape: Tape, reading: Reading, size: float) -> Reading:
     """Outliers have pushed the scale down, and these gradients may have underflowed."""
     old = tape.tools.scale.get_scale()
@@ -86,12 +96,13 @@ def _at_half_the_scale(tape: Tape, reading: Reading) -> Recovery | None:
 def _after_diagnosis(tape: Tape, reading: Reading) -> Recovery:
     """Hold the suspect batches against fp32: drop those that fail there, and fit plan and scale to the others."""
     tools, found = tape.tools, dict[Pass, Diagnosis]()
+    examinations = {entry: Examination(tools, entry.batch) for entry in tape.live}
 
     def examine(entries: list[Pass], thorough: bool) -> Reading:
         for entry in entries:
             tape.rewind()
             entry.rewind()
-            found[entry] = diagnosis = diagnose(tools, entry.batch, thorough)
+            found[entry] = diagnosis = examinations[entry].diagnose(thorough)
             entry.dropped = diagnosis.bad_batch is not None
             tools.scale.set_scale(diagnosis.scale or tools.scale.get_scale())
         return tape.replay()
@@ -107,20 +118,25 @@ def _after_diagnosis(tape: Tape, reading: Reading) -> Recovery:
 
     while reading.failed and (fresh := [x for x in zip(tape.live, reading.losses, strict=True) if x[0] not in found]):
         reading = examine([one for one, loss in fresh if not math.isfinite(loss)] or [one for one, _ in fresh], False)
-    measured, scale = all(one.measured for one in found.values()), tools.scale.get_scale()
+    unmeasured, scale = next(filter(None, (one.unmeasured for one in found.values())), None), tools.scale.get_scale()
     if reading.overflowed and reading.losses_are_finite and tools.scale.scaling and not obstacle():
-        search_scale(peak_at, scale / SCALE_STEP, _BLIND_TRIES if measured else _UNGUIDED_TRIES)
-    if reading.failed and measured and not obstacle():
+        search_scale(peak_at, scale / SCALE_STEP, _UNGUIDED_TRIES if unmeasured else _BLIND_TRIES)
+    if reading.failed and not (unmeasured or obstacle()):
         # No scale helps and no forward pass overflows, as when a NaN is born in the backward pass.
         tools.scale.set_scale(scale)
         reading = examine(tape.live, thorough=True)
-    return Recovery(reading, tuple(one.bad_batch for one in found.values() if one.bad_batch), obstacle())
+    unknown = unmeasured and f"it is not finite in 16 bits, and no plan could be fitted to it: {unmeasured}"
+    return Recovery(reading, tuple(one.bad_batch for one in found.values() if one.bad_batch), obstacle() or unknown)
 
 
 def _in_fp32(tape: Tape, so_far: Recovery) -> Recovery:
-    cause = causes.NOT_EXAMINED
-    with contextlib.suppress(Exception), tape.tools.prober.in_fp32(), InFp32():
-        if not (reading := tape.replay()).failed:
+    try:
+        with tape.tools.prober.in_fp32(), InFp32():
+            reading = tape.replay()
+    except Exception as error:
+        cause = causes.not_examined(causes.cannot_measure(error))
+    else:
+        if not reading.failed:
             obstacle = so_far.obstacle or "it is not finite in 16 bits with this step's dropout masks."
             return Recovery(reading, so_far.bad_batches, obstacle)
         cause = f"{causes.IN_FP32_TOO}only with this step's dropout masks, or together with the step's other batches."

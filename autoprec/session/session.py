@@ -139,7 +139,7 @@ class Session(Setup):
         step, progress, journal = self._step, self.progress, self.journal
         if not step.updated:
             return self.outcome
-        outcome = step.outcome(self._verifier.close_step())
+        outcome = step.outcome(self._verifier.close_step(step.loss))
         if finding := self.helpers.loss_lines.close_step(outcome):
             journal.once("bad_batch", f"in the loss code, {finding}", logging.WARNING)
             outcome = dataclasses.replace(outcome, cause=outcome.cause and f"{outcome.cause} There, {finding}")

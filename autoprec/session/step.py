@@ -15,7 +15,7 @@ from autoprec.profiling.probe import Batch
 from autoprec.session import causes
 from autoprec.session.diagnosis import examine_calls
 from autoprec.session.progress import Outcome
-from autoprec.session.recovery import TREND, recover
+from autoprec.session.recovery import TREND, cure_backward, recover
 from autoprec.session.rescale import careful_backward
 from autoprec.session.tape import Tape
 from autoprec.session.tools import Reading, Tools
@@ -64,6 +64,11 @@ class Step:
         return self._tape.passes[0].batch if self._tape and self._tape.passes else None
 
     @property
+    def loss(self) -> float:
+        """The sum over the passes that have been checked and kept."""
+        return self._account.loss
+
+    @property
     def is_checked(self) -> bool:
         return self._verdict is not None
 
@@ -89,7 +94,11 @@ class Step:
         """Add the gradients of `loss`. True if the pass is a recorded one."""
         self._verdict, self.has_passes, tools = None, True, self._tools.for_batch()
         if self._tape is not None and self._tape.accounts_for(loss):
-            tools.scaled(loss).backward(**kwargs)
+            try:
+                tools.scaled(loss).backward(**kwargs)
+            except Exception as error:
+                if not cure_backward(self._tape, error):
+                    raise
             return True
         if self._tape is not None:
             # The loss has terms that no replay would have.
@@ -181,9 +190,11 @@ class Step:
         self._verdict = not reading.failed and self._has_gradients()
         overflowed = tools.progress.scale_in_doubt = reading.overflowed and reading.losses_are_finite
         scale, number_of_step = tools.scale, tools.journal.step
+        # A scale that has grown past the measured one is bound to overflow in the end, which needs no diagnosis.
+        probing = scale.scaling and scale.get_scale() > (tools.tuner.plan.loss_scale or math.inf)
         if not reading.losses_are_finite:
             self._bad_batch(causes.OUTSIDE_THE_MODEL, tools)
-        elif overflowed and not self._is_explained_by_calls(tools):
+        elif overflowed and (probing or not self._is_explained_by_calls(tools)):
             self._cause = f"the gradients of step {number_of_step} were not finite."
             scale.back_off()
             now = f" The loss scale is now {number(scale.get_scale())}." if scale.scaling else ""

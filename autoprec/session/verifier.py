@@ -22,7 +22,7 @@ from autoprec.session.tuner import LossKind, Verification
 class Verifier:
     """Measures the first batch of each warm-up step, and later of the steps that the schedule picks.
 
-    Between those, it watches the layers' outputs, and brings the next check forward when they have grown.
+    Between those, it watches the layers' outputs and gradients, and brings the next check forward when they drift.
     """
 
     def __init__(self, tools: Tools, audit: Audit) -> None:
@@ -70,7 +70,7 @@ class Verifier:
         self._results[None] = Verification()
         self._tools.journal.once("audit", causes.NO_MODEL_CALL, logging.WARNING)
 
-    def close_step(self) -> float | None:
+    def close_step(self, loss: float) -> float | None:
         """Tell what this step has found, and schedule the next check. Returns the gradient error, if it is known."""
         tools, progress = self._tools, self._tools.progress
         results, self._results = [result for result in self._results.values() if result], {}
@@ -88,7 +88,7 @@ class Verifier:
         elif not progress.warmup_left and (results or not progress.next_check):
             # A batch that told nothing is tried again soon. A run that starts from a saved plan has no check behind it.
             progress.next_check = progress.steps + (schedule.WATCH_EVERY if results else self._usual_interval)
-        self._read_watch()
+        self._read_watch(loss)
         return max((r.error for r in results if r.error is not None and not r.unverified), default=None)
 
     @property
@@ -151,12 +151,16 @@ class Verifier:
         progress.next_check, progress.last_check = progress.steps + steps, progress.steps
         progress.last_error = progress.last_error if error is None else error
 
-    def _read_watch(self) -> None:
+    def _read_watch(self, loss: float) -> None:
         watch, self._watch = self._watch, None
         if watch is None:
             return
         watch.close()
         progress, ranks = self._tools.progress, self._tools.ranks
         limit = schedule.alarming_growth(self._tools.config.tolerance or math.inf, progress.last_error)
-        if max(ranks.gather(watch.change())) > limit:
+        changes, sunk = zip(*ranks.gather(watch.read(self._tools.scale.get_scale())), strict=True)
+        # A loss of zero has no gradient to lose, as when all rewards tie.
+        underflow = self._tools.scale.scaling and loss != 0 and all(sunk)
+        progress.scale_in_doubt |= underflow
+        if underflow or max(changes) > limit:
             progress.next_check = progress.steps + 1

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import engine_for, fp32_gradients, stock_error
 from torch import nn
 
 from autoprec import AutoPrecAccelerator, Policy
+from autoprec.profiling.probe import Prober
 from benchmarks.instruments import gradient_error, gradients
 
 
@@ -83,6 +85,54 @@ def test_an_exception_in_16_bits_alone_leads_to_its_module(part, step, size, fro
     assert in_fp32(found) == ["parts.0"]
     assert len(found.errors) == 6
     assert max(found.errors.values()) < 0.01
+
+
+class ChecksInBackward(nn.Module):
+    def forward(self, values):
+        result = values.clone()
+        result.register_hook(lambda gradient: torch._assert((values * values).isfinite().all(), "not finite"))
+        return result
+
+
+@pytest.mark.parametrize("front_end", REPLAYING)
+def test_a_late_exception_in_the_backward_pass_leads_to_its_module(front_end, tmp_path):
+    with pytest.raises(AssertionError, match="not finite"):
+        stock_error(Regression(ChecksInBackward), batch(size=1e3))
+    found = run(front_end, Regression(ChecksInBackward), batches(6, step5={"size": 1e3}), tmp_path)
+    assert in_fp32(found) == ["parts.0"]
+    assert len(found.errors) == 6
+    assert max(found.errors.values()) < 0.01
+
+
+def test_a_failed_batch_that_cannot_be_measured_says_what_was_raised(monkeypatch, said):
+    model = Regression(Healthy)
+    engine = engine_for(model, warmup_steps=0)
+    monkeypatch.setattr(Prober, "reference", lambda *args: {}["lost"])
+    assert engine.backward(lambda: model(**batch(size=1e6))["loss"]).isfinite()
+    assert "no plan could be fitted to it: a measuring pass raised KeyError: 'lost'" in said()
+
+
+def test_a_thorough_diagnosis_reuses_the_fp32_pass(tmp_path):
+    class Angle(nn.Module):
+        def forward(self, values):
+            return values.tanh().clamp(-1 + 1e-5, 1 - 1e-5).acos()
+
+    with mock.patch.object(Prober, "reference", autospec=True, side_effect=Prober.reference) as reference:
+        found = run("plain", Regression(Angle), [batch(size=20.0)], tmp_path, warmup_steps=0)
+    assert (in_fp32(found), reference.call_count) == (["parts.0"], 1)
+
+
+@pytest.mark.parametrize("front_end", ["plain", "accelerate"])
+@pytest.mark.parametrize("factor", [1e-10, 1e-14])
+def test_gradients_that_underflow_later_raise_the_scale(factor, front_end, tmp_path):
+    assert stock_error(Regression(Healthy), batch(factor=factor), scale=2.0**12) > 0.1
+    data = batches(27, **{f"step{step}": {"factor": factor} for step in range(20, 28)})
+    assert run(front_end, Regression(Healthy), data, tmp_path).errors[27] < 0.01
+
+
+def test_tied_rewards_on_a_watched_step_call_for_no_check(tmp_path):
+    found = run("plain", Regression(Healthy), batches(26, step25={"factor": 0.0}), tmp_path, warmup_steps=1)
+    assert [event["step"] for event in found.told("verify")] == [1]
 
 
 def test_an_exception_in_the_loss_code_of_a_16_bit_output_is_cured():

@@ -1,0 +1,74 @@
+"""A loss that an open loop computes outside the model."""
+
+from unittest import mock
+
+import pytest
+import torch
+from loops import errors, exact_steps, loop
+from mechanisms import WIDTH, Healthy
+from support import assert_like_fp32
+from torch.func import functional_call, jacrev, vmap
+
+from autoprec import AutoPrecAccelerator
+from autoprec.profiling.probe import Prober
+
+# Each is finite, with its gradient, while `factor` is 1, and not when it is 0.
+LOSSES = {
+    "`exp`": lambda values, factor: (torch.exp(values + 200 * (1 - factor)) * factor).mean(),
+    "`log`": lambda values, factor: (values.square() + 1).mul(factor).log().square().mean(),
+    "`log1p`": lambda values, factor: torch.log1p(values.sigmoid() - 3 * (1 - factor)).mean(),
+    "`div`": lambda values, factor: (values.sum() / factor).square(),
+    "the gradient of `sqrt`": lambda values, factor: (values * factor).square().sum().sqrt(),
+}
+
+
+def prepared(dtype="fp16"):
+    torch.manual_seed(0)
+    accelerator, model = AutoPrecAccelerator(mixed_precision=dtype, cpu=True), Healthy()
+    return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
+
+
+def batches(pattern):
+    features = torch.randn(len(pattern), 4, WIDTH, generator=torch.Generator().manual_seed(0))
+    return [{"x": x, "factor": torch.tensor(float(kind == "."))} for x, kind in zip(features, pattern, strict=True)]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(("dtype", "pattern"), [("fp16", "N."), ("bf16", "N."), ("fp16", "....NN.")])
+def test_a_fault_is_named_in_warm_up_or_when_it_comes_again(name, dtype, pattern, said):
+    steps = loop(*prepared(dtype), batches(pattern), lambda model, b: LOSSES[name](model(b["x"]), b["factor"]))
+    assert [step is None for step in steps] == [kind == "N" for kind in pattern]
+    assert f"{name} at {__file__}, line {LOSSES[name].__code__.co_firstlineno} " in said()
+
+
+def test_a_scale_that_has_grown_too_far_needs_no_diagnosis():
+    def loss(model, batch):
+        return model(batch["x"]).square().mean()
+
+    accelerator, *parts = prepared()
+    loop(accelerator, *parts, batches("..."), loss)
+    accelerator.scaler.update(2.0**30)
+    with mock.patch.object(Prober, "reference") as reference:
+        assert [step is None for step in loop(accelerator, *parts, batches(".."), loss)] == [True, False]
+    assert not reference.called
+
+
+def with_jacobian(model, batch):
+    return model(batch["x"]).square().mean() + vmap(jacrev(model))(batch["x"]).float().square().sum()
+
+
+def after_an_inner_step(model, batch):
+    weights = {name: weight * 1 for name, weight in model.named_parameters()}
+    inner = functional_call(model, weights, batch["x"]).float().square().mean()
+    steps = torch.autograd.grad(inner, list(weights.values()), create_graph=True)
+    stepped = {name: weights[name] - step for name, step in zip(weights, steps, strict=True)}
+    return functional_call(model, stepped, batch["x"]).float().square().mean()
+
+
+@pytest.mark.parametrize("loss", [with_jacobian, after_an_inner_step])
+def test_the_prepared_model_itself_can_be_transformed(loss):
+    accelerator, model, optimizer = prepared()
+    found = loop(accelerator, model, optimizer, batches("...."), loss)
+    assert len(optimizer.param_groups[0]["params"]) == 2
+    torch.manual_seed(0)
+    assert_like_fp32(errors(found, exact_steps(Healthy(), batches("...."), 1, loss)), 0.01)
