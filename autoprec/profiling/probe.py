@@ -31,7 +31,7 @@ from autoprec.runtime.models import Models
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.snapshot import Snapshots
-from autoprec.runtime.tensors import DTYPES, floats, to_host
+from autoprec.runtime.tensors import DTYPES, floats, local, to_host
 
 OutputKey = tuple[int, int]
 """One tensor of a call's outputs: its position among them, and their number."""
@@ -71,6 +71,8 @@ class Reference:
     masked: frozenset[OutputKey] = frozenset()
     # The modules that ran in 16 bits here too, because they fail in fp32.
     unverified: tuple[str, ...] = ()
+    # The loss's magnitude, as the mean over ranks. 0 for a batch that does not train.
+    loss: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Trial:
     forward_is_finite: bool = True
     # The exception that ended the pass, as text.
     raised: str | None = None
+    # As in `Reference`.
+    loss: float = 0.0
 
 
 def is_broken(outputs: Any, device: torch.device, masked: Collection[OutputKey] | None = None) -> torch.Tensor:
@@ -135,18 +139,19 @@ class Prober:
                     self._backward(batch, outputs, scale)
                 broken = is_broken(outputs, self.ranks.device, reference.masked) | bool(trace.refused)
                 gradients = sketch(self._trained(batch), self.ranks.device) / scale
+                loss = self._magnitude(batch, outputs)
         except Exception as error:
             if not self.may_be_precision(error):
                 raise
             broken, raised = torch.ones((), device=self.ranks.device), f"{type(error).__name__}: {error}"
-            gradients = reference.gradients
-        failed, apart, size = self.ranks.mean([broken, *distance(gradients, reference.gradients)])
+            gradients, loss = reference.gradients, broken
+        failed, mean_loss, apart, size = self.ranks.mean([broken, loss, *distance(gradients, reference.gradients)])
         finite = not failed and math.isfinite(apart)
         in_fp16 = self._union(list(trace.in_fp16)) if traced else ()
         usage = self.ranks.gather(meter.usage)[0] if meter else None
         raised = next(filter(None, self.ranks.gather(raised)), None) if failed else None
         relative = (math.sqrt(apart / size) if size else 0.0) if finite else math.inf
-        return Trial(finite, relative, in_fp16, usage, not failed, raised)
+        return Trial(finite, relative, in_fp16, usage, not failed, raised, mean_loss)
 
     def may_be_precision(self, error: BaseException) -> bool:
         """Whether a wider plan could cure the exception of a 16-bit pass. Only a pass in fp32 can tell for sure."""
@@ -215,20 +220,22 @@ class Prober:
             missing = {index for index, weight in enumerate(parameters) if weight.grad is None}
             broken = recorder.ledger.add(is_broken(outputs, self.ranks.device) | ~gradients.square().sum().isfinite())
             nonzero = recorder.ledger.add(gradients.any())
+            loss = recorder.ledger.add(self._magnitude(batch, outputs))
             recorder.ledger.settle()
-        flags = bool(recorder.ledger.value(broken)), bool(recorder.ledger.value(nonzero))
         # No plan may widen these, and their figures are not fp32's.
         narrow = self.narrow.with_their_parts(self.models)
         own = {name: module for name, module in recorder.profile().items() if name not in narrow}
-        results = self.ranks.gather((own, flags, missing))
+        figures = map(recorder.ledger.value, (broken, nonzero, loss))
+        profiles, idle, failed, has_gradient, losses = zip(*self.ranks.gather((own, missing, *figures)), strict=True)
         return Reference(
-            profile=merge_profiles([profile for profile, _, _ in results]),
-            finite=not any(failed for _, (failed, _), _ in results),
+            profile=merge_profiles(list(profiles)),
+            finite=not any(failed),
             gradients=gradients,
-            without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*(r[2] for r in results))),
-            has_gradient=any(nonzero for _, (_, nonzero), _ in results),
+            without_gradient=frozenset(id(parameters[i]) for i in set.intersection(*idle)),
+            has_gradient=any(has_gradient),
             masked=_masked(outputs),
             unverified=tuple(self.narrow.names(self.models)),
+            loss=sum(losses) / len(losses),
         )
 
     def _traced(self, batch: Batch, policies: Mapping[str, Policy], trace: Trace, dropout: bool = False) -> Trace:
@@ -247,6 +254,9 @@ class Prober:
 
     def _trained(self, batch: Batch) -> list[torch.Tensor]:
         return [weight for weight in self.gradients.weights if weight.requires_grad] if batch.trains else []
+
+    def _magnitude(self, batch: Batch, loss: Any) -> torch.Tensor:
+        return local(loss.detach()).float().mean().abs() if batch.trains else torch.zeros((), device=self.ranks.device)
 
     def _backward(self, batch: Batch, loss: Any, scale: float) -> None:
         torch.clear_autocast_cache()

@@ -12,12 +12,13 @@ import torch
 from autoprec.errors import name_some
 from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.isolate import isolate
-from autoprec.planning.plan import Entry, Estimate, Plan, number, percent
+from autoprec.planning.plan import Entry, Estimate, Plan, number, percent, rounding_reason
 from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import EVERYWHERE, FP16_MAX, Policy
 from autoprec.planning.profile import Profile, Site, operation
 from autoprec.planning.scale import SCALE_STEP, first_scale, fitting_scale, search_scale
 from autoprec.planning.search import Search
+from autoprec.planning.stationary import loss_vanishes
 from autoprec.profiling.meter import costs_on
 from autoprec.profiling.probe import Batch, Prober, Reference, Trial
 from autoprec.profiling.sketch import distance
@@ -49,6 +50,8 @@ class Fit:
     stock_seconds: float = 0.0
     # Whether the obstacle is one of the user's overrides.
     is_overridden: bool = False
+    # Whether the loss is at its minimum in 16 bits, so that `error` is that of mere noise.
+    is_stationary: bool = False
 
 
 class Trials:
@@ -86,7 +89,8 @@ class Trials:
             if wider == plan and trial.finite:
                 stock = self._stock_seconds(plan, trial.usage)
                 plan = plan if plan.estimate else self._estimated(plan, trial.usage, stock)
-                return Fit(with_ranges(plan, profile), scale, trial.error, stock_seconds=stock)
+                stationary = loss_vanishes(trial.error, trial.loss, self._reference.loss, profile, trial.in_fp16)
+                return Fit(with_ranges(plan, profile), scale, trial.error, None, stock, is_stationary=stationary)
             if wider == plan:
                 faults = prober.faults(batch, profile, plan.policies)
                 wider = planner.cover_faults(plan, profile, faults)
@@ -149,8 +153,7 @@ class Trials:
             on_trial(trial.error)
             return trial.error <= tolerance * _ISOLATING_MARGIN
 
-        reason = f"sensitive to rounding; the gradient error was {percent(min(fit.error, 1e6))}"
-        return self._isolated(fit, "accuracy", reason, passes)
+        return self._isolated(fit, "accuracy", rounding_reason(fit.error), passes)
 
     def _isolated(self, fit: Fit, cause: str, reason: str, passes: Callable[[Trial], bool]) -> Fit | None:
         """`fit` with those modules in fp32 without which no trial `passes`. Any module may be among them."""

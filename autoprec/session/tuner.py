@@ -14,6 +14,8 @@ from autoprec.planning.planner import Planner, with_ranges
 from autoprec.planning.policy import EVERYWHERE
 from autoprec.planning.profile import Profile
 from autoprec.planning.scale import first_scale, fitting_scale
+from autoprec.planning.schedule import WATCH_EVERY
+from autoprec.planning.stationary import gradients_vanish
 from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.profiling.ties import entries_for_ties
 from autoprec.runtime.helpers import Helper
@@ -78,13 +80,12 @@ class Tuner:
         if true_loss and not reference.has_gradient:
             if not progress.profiled:
                 self.fit(prober, batch, reference, 1.0, calibrate=False)
-            reason = "the gradient was zero in fp32, as when all rewards tie."
-            return Verification(unverified=self.claim_nothing(reason, unless_measured=True), postponed=True)
+            return self._postpone("the gradient was zero in fp32, as when all rewards tie.")
         first, scale = bool(progress.warmup_left) and not progress.calibrated, self._scaler.get_scale()
         suggested = first_scale(self.plan, profile, self._planner)[1] if self._scaler.scaling else scale
         if (too_low := suggested >= scale * _FAR_TOO_LOW) or not true_loss:
             scale = suggested
-        result = Verification()
+        result, before = Verification(), self.plan
         if first or not progress.warmup_left or not self._already_fits(prober, batch, profile):
             if first and tolerance is not None:
                 self.adopt(prober, self.plan.widened(entries_for_ties(prober, batch, profile)))
@@ -94,6 +95,8 @@ class Tuner:
             if fit.obstacle is not None:
                 # Recovery deals with the step, and stops the run if every step is like it.
                 return Verification(unverified=self.claim_nothing(fit.obstacle, unless_measured=True))
+            if tolerance is not None and true_loss and fit.error > tolerance and self._is_noise(fit, before, reference):
+                return self._postpone("the gradient was only rounding noise, as when all rewards tie.")
             if tolerance is not None:
                 fit, result = self._judge(Trials(prober, batch, reference, self._planner), fit, tolerance, true_loss)
                 self.adopt(prober, fit.plan)
@@ -187,6 +190,19 @@ class Tuner:
         first, *others = prober.ranks.gather(self.plan)
         self.adopt(prober, first.widened(entry for plan in others for entry in plan.entries))
         self.diverged = False
+
+    def _postpone(self, reason: str) -> Verification:
+        return Verification(unverified=self.claim_nothing(reason, unless_measured=True), postponed=True)
+
+    def _is_noise(self, fit: Fit, before: Plan, reference: Reference) -> bool:
+        """Whether the loss is at its minimum. `before` is the plan with the ranges of the last check."""
+        faint = gradients_vanish(reference.loss, reference.profile, before)
+        # Gradients that stay this faint are the run's own, and the next check takes them as such. Warm-up waits longer.
+        if faint and self.progress.warmup_left and self.progress.steps < WATCH_EVERY:
+            lows = {layer.module: layer.gradient_low for layer in before.layers}
+            layers = (dataclasses.replace(one, gradient_low=lows.get(one.module, 0.0)) for one in self.plan.layers)
+            self.plan = dataclasses.replace(self.plan, layers=tuple(layers))
+        return faint or fit.is_stationary
 
     def _already_fits(self, prober: Prober, batch: Batch, profile: Profile) -> bool:
         """Spares a later batch its trial, if the plan was far within tolerance and the ranges are covered."""

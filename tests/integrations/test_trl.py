@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from datasets import Dataset
 from peft import LoraConfig
-from support import arguments, logged
+from support import arguments, events, logged
 
 from autoprec import with_autoprec
 from benchmarks.curves import StockFp16
@@ -131,6 +131,30 @@ def test_grpo_generates_once_per_step_and_follows_fp32(adapter, tmp_path):
     (completions, norms), (exact_completions, exact_norms) = grpo("autoprec"), grpo("fp32")
     assert completions == exact_completions
     assert norms == pytest.approx(exact_norms, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("beta", "offset"), [(0.0, 100), (0.04, 100), (0.04, 0)])
+def test_grpo_whose_first_rewards_tie_is_verified_once_they_differ(beta, offset, tmp_path):
+    def grpo(stack):
+        ties = [True, True]
+
+        def reward(completions, **kwargs):
+            return [0.0] * 4 if ties and ties.pop() else [0.0, 1.0, 2.0, 5.0]
+
+        model = cases.causal("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+        model.transformer.h[0].mlp.c_proj.bias.data += offset
+        extra = {"reward_funcs": reward, "peft_config": LoraConfig(r=4, target_modules=["c_fc"], fan_in_fan_out=True)}
+        settings = {"num_generations": 4, "max_completion_length": 2, "beta": beta, "max_steps": 3}
+        data = PAIRS.select_columns("prompt")
+        return run("GRPO", stack, model, data, tmp_path, extra, train_sampling_strategy="random", **settings)
+
+    found = grpo("autoprec")
+    assert [event["step"] for event in events(tmp_path, "verify")] == [3]
+    assert found.autoprec.plan.share_16bit > 0.9
+    # The search starts from stock's error.
+    assert [event["error"] > 0.05 for event in events(tmp_path, "search")] == [True] * bool(offset)
+    assert logged(found, "grad_norm")[2] == pytest.approx(logged(grpo("fp32"), "grad_norm")[2], rel=0.01)
 
 
 def test_qlora_adapters_stay_fp32_and_unrounded(tmp_path):

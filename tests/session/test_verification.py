@@ -10,7 +10,18 @@ import torch
 from conformance.runs import EVERY, REPLAYING, run
 from loops import loop, outside_loss
 from mechanisms import Healthy, Offset, Regression, Timed, batch, batches
-from support import engine_for, events, logged, loss_of, same_weights, stock_error, trained, weights
+from support import (
+    assert_like_fp32,
+    autoprec_errors,
+    engine_for,
+    events,
+    logged,
+    loss_of,
+    same_weights,
+    stock_error,
+    trained,
+    weights,
+)
 from torch import nn
 
 from autoprec import AutoPrecAccelerator, AutoPrecConfig, AutoPrecError, Plan
@@ -109,6 +120,30 @@ def test_a_zero_gradient_verifies_nothing_and_uses_up_no_warm_up(front_end, tmp_
     later = run(front_end, Regression(Offset), batches(8, **tied), tmp_path / "later")
     assert max(later.errors.values()) < 0.05
     assert (later.told("plan")[0]["step"], later.engine.plan.unverified) == (7, None)
+
+
+def test_a_batch_that_only_a_penalty_moves_starts_no_search():
+    model, features = nn.Sequential(Healthy(), Healthy()), batch()["features"]
+    engine = engine_for(model, warmup_steps=1, verify_every=1)
+    with torch.no_grad():
+        stored = model(features).float()
+    # An earlier update has moved the model from its reference by about as much as rounding does.
+    stored += 1e-4 * torch.randn_like(stored)
+    for advantage in (1.0, 0.0, 1.0):
+        engine.backward(lambda a=advantage: ((out := model(features).float()) * a + (out - stored).square()).mean())
+        assert engine.step()
+    assert engine.plan.entries == ()
+    assert engine.plan.gradient_error < 0.01
+
+
+def test_a_small_loss_that_underflows_is_no_tie():
+    class Squared(Regression):
+        def forward(self, features, labels, factor):
+            values = self.last(features) * 1e-5
+            return {"loss": (values * values).float().mean()}
+
+    assert stock_error(Squared(), batch()) > 0.5
+    assert_like_fp32(autoprec_errors(Squared(), batches(2))[0])
 
 
 def test_a_stand_in_loss_is_no_verification(tmp_path):
