@@ -7,6 +7,7 @@ gets an entry in the plan, and from then on runs in fp32 with no check.
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import math
 import os
@@ -32,6 +33,8 @@ from autoprec.session.tools import Tools
 _LINE = f"{LOSS}."
 # Their results are never masks, so a large one counts before it overflows.
 _PRODUCTS = ("mm", "matmul", "einsum", "linear", "dot")
+# Their -inf is no mask either, if it has a gradient.
+_POLES = ("log", "log1p", "log2", "log10", "div", "truediv")
 _IN_FP32_TOO = "is not finite in fp32 either."
 _GIVEN = (
     "is given an infinity or a NaN. If that operand was computed in 16 bits, as a target from before the loop may be, "
@@ -51,6 +54,8 @@ class LossLines:
         self._has_failed = False
         # Where the step under way has first met a value that is not finite, and that fp32 did not cure.
         self._finding: str | None = None
+        # After a failure: each operation's place, and a flag on the device for whether it has broken its gradient.
+        self._gradients: list[tuple[str, torch.Tensor]] = []
 
     @contextlib.contextmanager
     def open_loop(self) -> Iterator[None]:
@@ -85,7 +90,11 @@ class LossLines:
         """For a step that has lost a batch: where its loss code failed, if that is known."""
         self.rest()
         finding, self._finding = self._finding, None
+        gradients, self._gradients = self._gradients, []
         self._has_failed = not outcome.applied or outcome.replayed
+        if self._has_failed and finding is None:
+            broken = zip(gradients, to_host([flag for _, flag in gradients]), strict=True)
+            finding = next((f"the gradient of {place} is not finite." for (place, _), flag in broken if flag), None)
         return finding if self._has_failed else None
 
     @property
@@ -114,13 +123,16 @@ class LossLines:
         if result is None or not (result.dtype is torch.float16 or (self._has_failed and self._finding is None)):
             return outputs
         product = result.dtype is torch.float16 and name.endswith(_PRODUCTS)
-        if _peak(result, product) < (FP16_MAX / self._tools.config.headroom if product else math.inf):
+        both_ends = product or (name in _POLES and result.requires_grad)
+        if self._has_failed and (node := result.grad_fn) is not None:
+            node.register_hook(functools.partial(_see_gradient, self._gradients, _place(frame, name)))
+        if _peak(result, both_ends) < (FP16_MAX / self._tools.config.headroom if product else math.inf):
             return outputs
         if _is_in_a_model(frame):
             return outputs
         with torch.set_grad_enabled(torch.is_grad_enabled() and not checkpointed):
             wide = in_fp32(func, args, kwargs)
-        if (peak := _peak(next(floats(wide)), product)) == math.inf:
+        if (peak := _peak(next(floats(wide)), both_ends)) == math.inf:
             sound = all(_peak(tensor, True) < math.inf for tensor in floats((args, kwargs)))
             self._find(frame, name, _IN_FP32_TOO if sound else _GIVEN)
         elif not checkpointed:
@@ -137,9 +149,7 @@ class LossLines:
         tools.progress.scale_in_doubt |= tools.ranks.size == 1
 
     def _find(self, frame: FrameType, name: str, problem: str) -> None:
-        path, line = frame.f_code.co_filename, frame.f_lineno
-        place = f"{path}, line {line} (`{linecache.getline(path, line).strip()}`)"
-        self._finding = self._finding or f"`{name}` at {place} {problem}"
+        self._finding = self._finding or f"{_place(frame, name)} {problem}"
 
 
 class _Mode(TorchFunctionMode):
@@ -204,6 +214,21 @@ def _is_in_a_model(frame: Any) -> bool:
 
 def _name(frame: FrameType) -> str:
     return f"{_LINE}{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _place(frame: FrameType, name: str) -> str:
+    path, line = frame.f_code.co_filename, frame.f_lineno
+    return f"`{name}` at {path}, line {line} (`{linecache.getline(path, line).strip()}`)"
+
+
+def _see_gradient(found: list[tuple[str, torch.Tensor]], place: str, made: Any, given: Any) -> None:
+    if is_transformed():
+        return
+    sound = [local(one).isfinite().all() for one in floats(given)]
+    for one in map(local, floats(made)) if len(sound) == 1 else ():
+        # An infinity in fp16 may be the loss scale's doing.
+        broken = one.isnan() if one.dtype is torch.float16 else ~one.isfinite()
+        found.append((place, broken.any() & sound[0].to(one.device)))
 
 
 def _peak(tensor: torch.Tensor, both_ends: bool) -> float:

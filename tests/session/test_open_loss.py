@@ -34,8 +34,8 @@ def batches(pattern):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize(("dtype", "pattern"), [("fp16", "N."), ("bf16", "N."), ("fp16", "....NN.")])
-def test_a_fault_is_named_in_warm_up_or_when_it_comes_again(name, dtype, pattern, said):
+@pytest.mark.parametrize(("dtype", "pattern"), [("fp16", "NN."), ("bf16", "NN."), ("fp16", "....NN.")])
+def test_a_fault_is_named_when_the_next_step_has_it_too(name, dtype, pattern, said):
     steps = loop(*prepared(dtype), batches(pattern), lambda model, b: LOSSES[name](model(b["x"]), b["factor"]))
     assert [step is None for step in steps] == [kind == "N" for kind in pattern]
     assert f"{name} at {__file__}, line {LOSSES[name].__code__.co_firstlineno} " in said()
