@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import nn
 
 from autoprec.profiling.probe import Batch, is_broken
 from autoprec.runtime.models import unwrap
-from autoprec.runtime.tensors import copied, map_tensors, to_host
+from autoprec.runtime.tensors import copied, floats, map_tensors, to_host
+from autoprec.runtime.upcast import is_copy
 from autoprec.runtime.wrapper import Wrapper
 from autoprec.session.call import Call
 from autoprec.session.session import Session
@@ -81,15 +83,19 @@ class CallGuard(_Guard):
     def _enter(self, args: Any, kwargs: Any) -> tuple[Call, Any, Any] | None:
         if not self._applies(args, kwargs) or self.session.helpers.roster.guards(self.module):
             return None
+        # A second call would find an iterator empty.
+        if any(isinstance(value, Iterator) for value in (*args, *kwargs.values())):
+            return None
         # The model may change its inputs in place.
-        inputs, models = copied((args, kwargs)), self.session.models
+        inputs, models = _with_own_objects(*copied((args, kwargs))), self.session.models
         under_autocast = torch.is_autocast_enabled(models.precision.device_type)
 
         def repeat() -> Any:
             # A part of a model may have no region, and run in 16 bits only by its caller's autocast.
             with models.autocast() if under_autocast else contextlib.nullcontext():
                 # A probe's backward pass must not run into, and free, the graph that made these inputs.
-                return self._unguarded(*copied(map_tensors(_cut_off, inputs)))
+                args, kwargs = copied(map_tensors(_cut_off, inputs))
+                return self._unguarded(*_with_own_objects(args, kwargs, _cut_off))
 
         # Entered here, since with `fullgraph` the compiler refuses any generator that it comes upon.
         with contextlib.ExitStack() as stack:
@@ -104,7 +110,7 @@ class CallGuard(_Guard):
         with entered:
             if isinstance(outputs, BaseException) and not isinstance(outputs, Exception):
                 raise outputs
-            return self.session.end_call(call, outputs, lambda: self._unguarded(*copied(inputs)))
+            return self.session.end_call(call, outputs, lambda: self._unguarded(*_with_own_objects(*copied(inputs))))
 
 
 class GenerateGuard(_Guard):
@@ -178,7 +184,22 @@ def guard_calls(model: nn.Module, session: Session) -> Iterator[None]:
 
 def _has_borrowed_weights(modules: Iterable[nn.Module]) -> bool:
     weights = (weight for module in modules for weight in module._parameters.values())
-    return any(weight is not None and not isinstance(weight, nn.Parameter) for weight in weights)
+    return any(not (isinstance(weight, nn.Parameter) or weight is None or is_copy(weight)) for weight in weights)
+
+
+def _with_own_objects(args: Any, kwargs: Any, change: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
+    """The arguments, with a shallow copy of each object that holds tensors. A model may set its attributes."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) or callable(value) or not hasattr(value, "__dict__"):
+            return value
+        if not hasattr(type(value), "__copy__") and next(floats(vars(value)), None) is None:
+            return value
+        value = copy.copy(value)
+        vars(value).update(map_tensors(change, dict(vars(value))) if change else {})
+        return value
+
+    return tuple(map(own, args)), {key: own(value) for key, value in kwargs.items()}
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:

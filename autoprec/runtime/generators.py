@@ -7,6 +7,7 @@ import itertools
 import random
 import sys
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -64,7 +65,7 @@ def reachable(function: Callable[[], Any], modules: Collection[torch.nn.Module])
     while nearest and len(seen) < most:
         new = {id(value): value for value in nearest if id(value) not in seen and not issubclass(type(value), _OPAQUE)}
         seen |= new
-        nearest = list(itertools.islice(itertools.chain.from_iterable(map(_references, new.values())), _OBJECTS))
+        nearest = list(itertools.islice(itertools.chain.from_iterable(map(references, new.values())), _OBJECTS))
     return [value for value in seen.values() if _can_rewind(type(value))]
 
 
@@ -72,11 +73,11 @@ def _can_rewind(kind: type) -> bool:
     return issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom)
 
 
-def _references(value: Any) -> Iterator[Any]:
+def references(value: Any) -> Iterator[Any]:
     """What `value` refers to. None of its own code runs: it may be a proxy, or compute its attributes."""
     kind = type(value)
-    if kind in (dict, list, tuple):
-        yield from () if len(value) > _LONGEST else list(value.values() if kind is dict else value)
+    if kind in (dict, OrderedDict, defaultdict, list, tuple):
+        yield from () if len(value) > _LONGEST else list(value.values() if issubclass(kind, dict) else value)
     elif kind is types.FunctionType:
         yield from _variables(value)
     elif kind in (types.MethodType, types.BuiltinMethodType):
@@ -84,7 +85,7 @@ def _references(value: Any) -> Iterator[Any]:
     elif kind is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif issubclass(kind, type):
-        yield from (item for base in value.__mro__ if not _is_library(base) for item in vars(base).values())
+        yield from (item for base in value.__mro__ if not is_library(base) for item in vars(base).values())
     else:
         yield kind
         try:
@@ -100,7 +101,7 @@ def _variables(function: types.FunctionType) -> Iterator[Any]:
         except ValueError:
             continue
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    if not _is_library(function):
+    if not is_library(function):
         names = set(_names(function.__code__))
         for value in [function.__globals__.get(name) for name in names]:
             # As in `utils.rng.normal()`.
@@ -113,7 +114,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
         yield from _names(constant) if isinstance(constant, types.CodeType) else ()
 
 
-def _is_library(value: Any) -> bool:
+def is_library(value: Any) -> bool:
     return str(value.__module__).partition(".")[0] in _LIBRARIES
 
 

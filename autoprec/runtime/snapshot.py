@@ -20,6 +20,7 @@ from torch import nn
 
 from autoprec.runtime import generators
 from autoprec.runtime.attributes import Attributes, Slot, held_tensors, plain_names
+from autoprec.runtime.collected import Collected
 from autoprec.runtime.patching import replaced
 from autoprec.runtime.writes import Writes, overwrite, storage_id
 
@@ -54,7 +55,7 @@ class Snapshots:
         self._changing: weakref.WeakKeyDictionary[nn.Module, _Changing] = weakref.WeakKeyDictionary()
         self._outside: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._generators: dict[int, Any] = {}
-        self._may_draw_anywhere = False
+        self._may_draw_anywhere = self._hooks_collect = False
         # Whether a training pass has shown what it changes.
         self._knows_training = False
         self.watch(models)
@@ -134,8 +135,10 @@ class Snapshots:
         outside = [(storage, storage.clone()) for storage in self._outside]
         constants, versions = self._constants, [tensor._version for _, _, tensor in self._constants]
         extra = self._extra() if self._extra else None
+        collected = Collected(self._modules if self._hooks_collect else ())
 
         def restore() -> None:
+            collected.restore()
             for attributes, _ in saved:
                 attributes.restore()
             for tensor, values in copies:
@@ -181,6 +184,7 @@ class Snapshots:
         held = (storage_id(tensor) for attributes in before.values() for _, tensor in attributes.tensors)
         writes = Writes(set(held) if self._sharded else None)
         randomness, extra = self.randomness(), self._extra() if self._extra else None
+        collected = Collected(self._modules)
         try:
             # A global hook would make torch.compile warn.
             with replaced(nn.Module, "_call_impl", meet), writes:
@@ -188,6 +192,7 @@ class Snapshots:
         finally:
             drawn = [pair for pair in found if generators.has_drawn(*pair)]
             writes.undo()
+            self._hooks_collect |= collected.restore()
             for generator, state in drawn:
                 generators.set_state(generator, state)
             randomness()

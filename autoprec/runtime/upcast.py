@@ -49,6 +49,11 @@ def show_originals(slots: Sequence[Slot]) -> Swapped:
     return swapped
 
 
+def is_copy(weight: torch.Tensor) -> bool:
+    """Whether `show_in_fp32` has put `weight` in its place."""
+    return hasattr(weight, _SOURCE)
+
+
 def swap_back(swapped: Swapped) -> None:
     """Undo `show_in_fp32` or `show_originals`."""
     for module, name, weight in swapped:

@@ -1,17 +1,19 @@
 """A loss that an open loop computes outside the model."""
 
+import types
 from unittest import mock
 
 import pytest
 import torch
 from loops import errors, exact_steps, loop
-from mechanisms import WIDTH, Healthy
+from mechanisms import WIDTH, Healthy, Hot
 from support import assert_like_fp32
 from torch.func import functional_call, jacrev, vmap
 
 from autoprec import AutoPrecAccelerator
 from autoprec.profiling.probe import Prober
 
+FEATURES = types.SimpleNamespace()
 # Each is finite, with its gradient, while `factor` is 1, and not when it is 0.
 LOSSES = {
     "`exp`": lambda values, factor: (torch.exp(values + 200 * (1 - factor)) * factor).mean(),
@@ -22,9 +24,9 @@ LOSSES = {
 }
 
 
-def prepared(dtype="fp16"):
+def prepared(dtype="fp16", kind=Healthy):
     torch.manual_seed(0)
-    accelerator, model = AutoPrecAccelerator(mixed_precision=dtype, cpu=True), Healthy()
+    accelerator, model = AutoPrecAccelerator(mixed_precision=dtype, cpu=True), kind()
     return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
 
 
@@ -51,6 +53,56 @@ def test_a_scale_that_has_grown_too_far_needs_no_diagnosis():
     with mock.patch.object(Prober, "reference") as reference:
         assert [step is None for step in loop(accelerator, *parts, batches(".."), loss)] == [True, False]
     assert not reference.called
+
+
+class Collecting(Hot):
+    """A hook keeps its first layer's outputs in an object that the model knows nothing of."""
+
+    def __init__(self):
+        super().__init__()
+        self[0].weight.data /= 1e3
+        FEATURES.found = []
+        self[0].register_forward_hook(lambda module, inputs, output: FEATURES.found.append(output))
+
+
+def test_features_that_hooks_collect_come_from_the_last_real_pass_alone():
+    def loss(model, batch):
+        FEATURES.found = []
+        outputs, (features,) = model(batch["x"]), FEATURES.found
+        return outputs[:, 0].mean() + features.float().mean() / 1e4
+
+    data = batches(".....")
+    data[4]["x"] = data[4]["x"] * 1e3
+    accelerator, *parts = prepared(kind=Collecting)
+    found = loop(accelerator, *parts, data, loss)
+    assert "0" in accelerator.autoprec.plan.policies
+    torch.manual_seed(0)
+    assert_like_fp32(errors(found, exact_steps(Collecting(), data, 1, loss)), 0.01)
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+
+class OnGraphs(Healthy):
+    """Takes an object that it changes, or an iterator."""
+
+    def forward(self, graph):
+        if not isinstance(graph, Graph):
+            return sum(map(super().forward, graph))
+        graph.nodes = super().forward(graph.nodes)
+        return graph.nodes
+
+
+@pytest.mark.parametrize("wrap", [Graph, iter])
+def test_measuring_does_not_use_up_an_input(wrap):
+    def loss(model, batch):
+        return model(wrap(batch["x"])).square().mean()
+
+    found = loop(*prepared(kind=OnGraphs), batches("...."), loss)
+    torch.manual_seed(0)
+    assert_like_fp32(errors(found, exact_steps(OnGraphs(), batches("...."), 1, loss)), 0.01)
 
 
 def with_jacobian(model, batch):
