@@ -37,8 +37,7 @@ class _Guard(Wrapper):
         self.session = session
 
     def __reduce__(self) -> Any:
-        state = {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
-        return object.__new__, (Wrapper,), state
+        return self.reduced_to(Wrapper)
 
     def _unguarded(self, args: Any, kwargs: Any) -> Any:
         before, _this_thread.in_guard = _this_thread.in_guard, True

@@ -1,6 +1,6 @@
-"""`EarlyHelpers`: guards a script's frozen 16-bit models from its first optimizer until its run begins.
+"""`EarlyHelpers`: guards a script's frozen 16-bit models until its run begins.
 
-A `torch.autocast` loop becomes a run when it first calls a model under autocast. Its VAE is often called before that.
+A run begins with a Trainer, an Accelerator or a model's call under autocast. An encoder is often called before that.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from torch import nn
 
 from autoprec.config import config_from_environment
 from autoprec.runtime.helpers import half_dtype
+from autoprec.runtime.models import IN_FORCE
 from autoprec.runtime.trees import device_of
 from autoprec.session import lookout
 from autoprec.session.session import Session
@@ -31,7 +32,7 @@ class EarlyHelpers:
             lookout.start(self)
 
     def meet(self, module: nn.Module, args: Any, kwargs: Any, collected: bool) -> Any:
-        if not half_dtype(module):
+        if any(module in run.names for run in IN_FORCE) or not half_dtype(module):
             return NotImplemented
         if not collected:
             return lookout.COLLECT

@@ -175,11 +175,7 @@ class AutoPrecPrecision:
         return self._run.session.state_dict() if self._run else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        session = self._begun.session
-        try:
-            session.load_state_dict(state_dict)
-        except AutoPrecError as error:
-            session.journal.warn("resume", f"no plan is taken from the checkpoint: {error} A new one is made.")
+        self._begun.session.resume_from_state(state_dict)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning has loaded the weights before they were upcast, and so rounded them."""

@@ -15,7 +15,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoprec.config import config_from_environment
-from autoprec.errors import AutoPrecError
 from autoprec.integrations.calls import guard_calls
 from autoprec.integrations.loop_watch import STATE_KEY, LoopWatch, weights_of
 from autoprec.integrations.outermost import Depth, Outermost
@@ -84,7 +83,7 @@ class Loop:
         for sighting in (self._watch.optimizers[optimizer] for optimizer in optimizers):
             state, sighting.state = sighting.state, None
             if state is not None and not session.tally.steps:
-                self._resume(state)
+                session.resume_from_state(state)
         self._met[called] = self._newest()
 
     def take_optimizers(self, optimizers: list[Optimizer]) -> None:
@@ -117,15 +116,6 @@ class Loop:
 
     def _newest(self) -> int:
         return max((sighting.number for sighting in self._watch.optimizers.values()), default=-1)
-
-    def _resume(self, state: Any) -> None:
-        session = self.session
-        try:
-            session.load_state_dict(state)
-        except AutoPrecError as error:
-            session.journal.warn("resume", f"no plan is taken from the checkpoint: {error} A new one is made.")
-        else:
-            session.journal.once("resume", f"resuming after step {session.progress.steps} with the saved plan.")
 
     @contextlib.contextmanager
     def _guarding(self, module: nn.Module) -> Iterator[None]:

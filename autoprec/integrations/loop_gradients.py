@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from autoprec.integrations.loop import OUTPUT, Loop
 from autoprec.integrations.loop_watch import LoopWatch, weights_of
+from autoprec.session.doors import in_backward
 from autoprec.session.session import Session
 
 # In the metadata of an autograd node: the factor by which `scaler.scale` multiplied there.
@@ -48,7 +49,7 @@ def backward(watch: LoopWatch, stock: Stock, tensors: Any, *args: Any, **kwargs:
     """Stands in for `torch.autograd.backward`, which `Tensor.backward` calls."""
     loop, roots = watch.loop, _listed(tensors)
     # A backward pass inside another is reentrant checkpointing's.
-    if loop is None or loop.is_busy or torch._C._current_graph_task_id() != -1:
+    if loop is None or loop.is_busy or in_backward():
         return stock(tensors, *args, **kwargs)
     options = {**dict(zip(("grad_tensors", "retain_graph", "create_graph"), args, strict=False)), **kwargs}
     with torch.enable_grad():

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import multiprocessing
 import sys
 import threading
 import weakref
@@ -57,6 +58,7 @@ class LoopWatch:
         # The models own their loop, so that a script which drops them gets its memory back.
         self._loop: Callable[[], Loop | None] = lambda: None
         self._patches = contextlib.ExitStack()
+        self._until_first_model = contextlib.ExitStack()
         self._finder: Any = None
         # The autocast block that is being watched, and its thread.
         self._block: tuple[torch.autocast, int] | None = None
@@ -84,7 +86,9 @@ class LoopWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._patches:
+        with self._patches, self._until_first_model:
+            for name in ("_apply", "train"):
+                self._until_first_model.enter_context(intercepted(nn.Module, name, self._first_model))
             # In a notebook, an earlier cell may have made them.
             for optimizer in (one for one in gc.get_objects() if issubclass(type(one), Optimizer)):
                 if "param_groups" in vars(optimizer):
@@ -118,6 +122,19 @@ class LoopWatch:
     def _made(self, stock: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         self._sight(optimizer)
+        self._look_for_early_helpers()
+
+    def _first_model(self, stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A model is being cast, moved or put in evaluation mode, and may encode data before there is an optimizer."""
+        if not torch.compiler.is_compiling():
+            self._until_first_model.close()
+            # A worker process may be an inference server's.
+            if multiprocessing.parent_process() is None:
+                self._look_for_early_helpers()
+        return stock(module, *args, **kwargs)
+
+    def _look_for_early_helpers(self) -> None:
+        self._until_first_model.close()
         if self._early is None:
             from autoprec.integrations.early_helpers import EarlyHelpers
             from autoprec.session.session import Session

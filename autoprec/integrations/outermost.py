@@ -14,6 +14,7 @@ from torch import nn
 from autoprec.integrations.calls import call_slot
 from autoprec.runtime.models import unwrap
 from autoprec.runtime.wrapper import Wrapper
+from autoprec.session.doors import in_backward
 
 Handler = Callable[[nn.Module, Callable[[], Any], Callable[[], Any]], Any]
 """Gets the module, and its call with the guard and without. It makes one of them."""
@@ -58,11 +59,10 @@ class Outermost(Wrapper):
         guard: Any = self.inner
         guarded, plain = (functools.partial(call, *args, **kwargs) for call in (guard, guard.call_inner))
         # In a backward pass, the call is checkpointing's repeat.
-        if self._depth.inside or torch._C._current_graph_task_id() != -1:
+        if self._depth.inside or in_backward():
             return plain()
         with self._depth.entered():
             return self._handler(self.module, guarded, plain)
 
     def __reduce__(self) -> Any:
-        # It belongs to a run, so a copy of the model gets a plain pass-through in its place.
-        return object.__new__, (Wrapper,), {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
+        return self.reduced_to(Wrapper)

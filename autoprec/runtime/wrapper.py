@@ -69,6 +69,11 @@ class Wrapper:
         else:
             vars(self.module)[self.slot] = self.inner
 
+    def reduced_to(self, kind: type[Wrapper], **state: Any) -> Any:
+        """For the `__reduce__` of a wrapper that belongs to a run: a copy of the model gets a `kind` in its place."""
+        chain = {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
+        return object.__new__, (kind,), {**chain, **state}
+
     def __enter__(self) -> None:
         pass
 

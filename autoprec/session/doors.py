@@ -105,12 +105,11 @@ class Door(Wrapper):
         self._weights = self._kind_of_weights()
 
     def __reduce__(self) -> Any:
-        # It belongs to a run, so a copy of the model gets a wrapper that checks nothing in its place.
-        helper, state = self.helper, {key: vars(self)[key] for key in ("module", "method", "slot", "inner")}
+        helper = self.helper
         if not (helper.widened and helper.own_dtype) or self.is_method:
-            return object.__new__, (Wrapper,), state
+            return self.reduced_to(Wrapper)
         dtype = None if self._exit.wide or self.has_own_autocast else helper.own_dtype
-        return object.__new__, (CopiedDoor,), {**state, "precision": helper.precision, "dtype": dtype}
+        return self.reduced_to(CopiedDoor, precision=helper.precision, dtype=dtype)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self.keeper is None:

@@ -193,6 +193,15 @@ class Setup:
         else:
             self.journal.note("resume", f"resuming after step {self.progress.steps} with the saved plan.")
 
+    def resume_from_state(self, saved: Any) -> None:
+        """Go on from the `state_dict` in a checkpoint of the script's or of Lightning's, or else warm up anew."""
+        try:
+            self.load_state_dict(saved)
+        except AutoPrecError as error:
+            self.journal.warn("resume", f"no plan is taken from the checkpoint: {error} A new one is made.")
+        else:
+            self.journal.once("resume", f"resuming after step {self.progress.steps} with the saved plan.")
+
     def _check_over(self) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""
         self._audit.check_ranks()

@@ -10,6 +10,7 @@ import weakref
 
 import cases
 import pytest
+import steps
 import torch
 import transformers as tf
 from conformance.scenarios import Gated, batch
@@ -88,6 +89,15 @@ def test_a_loss_after_the_logits_is_verified_and_a_side_loss_is_not(of_the_logit
         optimizer.step()
     assert ("gradient error against fp32" in said()) == of_the_logits
     assert ("not verified" in said()) != of_the_logits
+
+
+def test_an_encoder_is_protected_before_there_is_an_optimizer():
+    encoder, x = steps.Encoder(gain=1e6).half(), steps.inputs(1)[0]
+    encoded = encoder.encode(x)
+    assert_like_fp32(errors_of(Gated()), 0.01)
+    autoprec.disable()
+    assert encoder.encode(x).isnan().any()
+    torch.testing.assert_close(encoded.float(), encoder.float().encode(x), rtol=0, atol=5e-3)
 
 
 def test_a_bf16_loop_without_a_scaler_skips_a_bad_batch(said):
@@ -185,7 +195,6 @@ def test_a_frozen_16_bit_encoder_that_is_called_first_is_protected_from_the_firs
     encoder = nn.Sequential(exact.embed, exact.mlp, exact.norm)
     wanted, model = encoder(HOT[0]["input_ids"]), nn.Linear(16, 1)
     encoder.half()
-    assert not encoder(HOT[0]["input_ids"]).isfinite().all()
     optimizer = sgd(model)
     for _ in range(4):
         with torch.autocast("cpu", torch.float16, enabled=under_autocast):
@@ -197,6 +206,8 @@ def test_a_frozen_16_bit_encoder_that_is_called_first_is_protected_from_the_firs
         optimizer.step()
         assert torch.allclose(model.weight.grad[0], wanted.mean((0, 1)), atol=0.005)
     assert UNMANAGED not in said()
+    autoprec.disable()
+    assert not encoder(HOT[0]["input_ids"]).isfinite().all()
 
 
 def test_a_model_that_was_protected_for_inference_goes_on_to_train(said):
