@@ -38,10 +38,10 @@ _SAMPLED_QUERIES = 64
 
 def entries_for_ties(prober: Prober, batch: Batch, profile: Profile) -> list[Entry]:
     """fp32 for such attention and for all that runs before it. Nothing less gives it fp32's ties."""
-    callers = {module.caller for module in profile.values() if module.linear and module.output.peak > _LARGE}
-    # An adapter's wrapper may lie between a projection and its attention.
-    callers |= {profile[name].caller for name in callers if name in profile}
-    if not (suspects := {name for name in callers if name in profile and profile[name].flops}):
+    large = [name for name, module in profile.items() if module.linear and module.output.peak > _LARGE]
+    # Two levels up, since an adapter's wrapper may lie between a projection and its attention.
+    callers = _callers(large, profile)
+    if not (suspects := {name for name in callers | _callers(callers, profile) if profile[name].flops}):
         return []
     ties = _Ties(suspects)
     # Without a graph, to save memory. A loss that needs one raises, but only after the model's attention has run.
@@ -54,6 +54,10 @@ def entries_for_ties(prober: Prober, batch: Batch, profile: Profile) -> list[Ent
     where = f"{name or 'the model'}, whose best scores lead by {number(lead)}"
     reason = f"any rounding up to {where}, would flip its near ties"
     return [Entry(module, Policy.FP32, "ties", reason) for module in earlier if module in profile]
+
+
+def _callers(names: Collection[str], profile: Profile) -> set[str]:
+    return {caller for name in names if (caller := profile[name].caller) is not None and caller in profile}
 
 
 class _Ties(TorchDispatchMode, Tracker):
