@@ -24,6 +24,7 @@ class Watch:
     """Hooks the layers that `plan` has ranges for, until `close`. It sees nothing inside compiled code."""
 
     def __init__(self, models: Models, plan: Plan) -> None:
+        self._models = models
         self._known = {layer.module: layer for layer in plan.layers if layer.module in models.modules}
         self._outputs: dict[str, torch.Tensor] = {}
         # Of the outputs in fp16. They carry the loss scale.
@@ -37,11 +38,13 @@ class Watch:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def read(self, scale: float) -> tuple[float, bool]:
+    def read(self, scale: float, known_offset: float) -> tuple[float, bool]:
         """In one host sync: the largest factor by which an output has outgrown the plan's range or faded below it,
-        and whether most gradients have sunk under fp16's range since the last check."""
-        peaks = iter(to_host([*self._outputs.values(), *self._gradients.values()]))
-        change = max((self._change(name, next(peaks)) for name in self._outputs), default=1.0)
+        or `offset_peak` has outgrown the `known_offset`; and whether most gradients have sunk under fp16's range."""
+        peaks = iter(to_host([offset_peak(self._models), *self._outputs.values(), *self._gradients.values()]))
+        offset = next(peaks)
+        growth = offset / known_offset if known_offset else 1.0
+        change = max([growth, *(self._change(name, next(peaks)) for name in self._outputs)])
         sunk = [next(peaks) < min(FP16_MIN_NORMAL, self._known[name].gradient_low * scale) for name in self._gradients]
         return change, 2 * sum(sunk) > len(sunk)
 
@@ -60,6 +63,15 @@ class Watch:
             self._outputs[name] = _peak(result)
             if result.dtype is torch.float16 and result.grad_fn is not None:
                 result.register_hook(functools.partial(_see_gradient, self._gradients, name))
+
+
+def offset_peak(models: Models) -> torch.Tensor:
+    """The largest magnitude in weights that are vectors, and at least 1. A module may add one to its values, and
+    cancel it again, where no layer's output shows it."""
+    vectors = (weight for weight in models.named_parameters().values() if weight.numel() in (1, *weight.shape))
+    stored = [local(one.detach()) for one in vectors if one.is_floating_point() and one.element_size() > 1]
+    peak = torch.nn.utils.get_total_norm([one for one in stored if one.numel() and not one.is_meta], math.inf)
+    return peak.float().nan_to_num(posinf=0.0).clamp(min=_ORDINARY)
 
 
 def _see_gradient(peaks: dict[str, torch.Tensor], name: str, gradient: torch.Tensor | None) -> None:

@@ -76,6 +76,8 @@ class Progress:
     # What that one found, and whether it could not be made.
     last_error: float = 0.0
     cannot_check: bool = False
+    # The largest magnitude in the weights that are vectors, at that check. 0 before the first.
+    offset: float = 0.0
     # The last step whose backward pass overflowed.
     last_fault: int = -1
     # Whether backward passes that cannot be replayed have to test the loss scale, until a step has passed.

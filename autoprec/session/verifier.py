@@ -11,7 +11,7 @@ from autoprec.planning import schedule
 from autoprec.planning.plan import percent
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch
-from autoprec.profiling.watch import Watch
+from autoprec.profiling.watch import Watch, offset_peak
 from autoprec.runtime.models import Role
 from autoprec.session import causes
 from autoprec.session.audit import Audit
@@ -78,6 +78,7 @@ class Verifier:
             self._tell(result)
         if counted := [result for result in results if not result.postponed]:
             progress.cannot_check = any(result.failed for result in counted)
+            progress.offset = max(tools.ranks.gather(float(offset_peak(tools.models))))
             self._schedule(max((result.error for result in counted if result.error is not None), default=None))
             if progress.warmup_left:
                 progress.warmup_left -= 1
@@ -158,7 +159,7 @@ class Verifier:
         watch.close()
         progress, ranks = self._tools.progress, self._tools.ranks
         limit = schedule.alarming_growth(self._tools.config.tolerance or math.inf, progress.last_error)
-        changes, sunk = zip(*ranks.gather(watch.read(self._tools.scale.get_scale())), strict=True)
+        changes, sunk = zip(*ranks.gather(watch.read(self._tools.scale.get_scale(), progress.offset)), strict=True)
         # A loss of zero has no gradient to lose, as when all rewards tie.
         underflow = self._tools.scale.scaling and loss != 0 and all(sunk)
         progress.scale_in_doubt |= underflow

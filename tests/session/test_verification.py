@@ -57,6 +57,23 @@ def test_a_long_drift_leaves_few_inexact_steps(tmp_path):
     assert found.errors[2000] < 0.05
 
 
+def test_an_offset_that_no_layers_output_shows_is_noticed(tmp_path):
+    class Shifted(nn.Module):
+        def __init__(self, offset=0.0):
+            super().__init__()
+            self.offset = nn.Parameter(torch.full((1, 1, mechanisms.WIDTH), offset))
+
+        def forward(self, values):
+            return nn.functional.layer_norm(values + self.offset.to(values.dtype), values.shape[-1:])
+
+    def drift(model, step):
+        model.parts[0].offset.data.fill_(300.0 * (step > 5))
+
+    assert stock_error(Regression(lambda: Shifted(300.0)), batch(), dtype=torch.bfloat16) > 0.3
+    found = run("plain", Regression(Shifted), batches(30), tmp_path, drift, "bf16")
+    assert found.errors[30] < 0.05
+
+
 def test_the_key_bias_of_an_attention_layer_grows(tmp_path):
     def model(bias):
         found = cases.causal("gpt2", num_hidden_layers=1, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
