@@ -16,12 +16,13 @@ import torch
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
-# The search goes outwards until it has met about this many objects.
-_OBJECTS = 20_000
+# The search goes outwards until it has followed this many references, or ten for each that the models hold.
+_REFERENCES = 30_000
 # A longer list or dict is data, and is not searched.
 _LONGEST = 256
 # These draw from the global generators, or from one that they are given. Their code is not searched.
 _LIBRARIES = {"torch", "numpy", "transformers", "accelerate", "peft", "trl", "autoprec", *sys.stdlib_module_names}
+_LIBRARIES |= {"diffusers", "lightning", "pytorch_lightning", "lightning_fabric"}
 _OPAQUE = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, types.ModuleType, torch.optim.Optimizer)
 # The attributes that every module has.
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
@@ -61,11 +62,12 @@ def reachable(function: Callable[[], Any], modules: Collection[torch.nn.Module])
     own = (value for module in modules for name, value in vars(module).items() if name not in MODULE_FIELDS)
     nearest = [function, *{type(module) for module in modules}, *own]
     seen: dict[int, Any] = {id(module): module for module in modules}
-    most = len(seen) + len(nearest) + _OBJECTS
-    while nearest and len(seen) < most:
+    left = max(_REFERENCES, 10 * len(nearest))
+    while nearest:
         new = {id(value): value for value in nearest if id(value) not in seen and not issubclass(type(value), _OPAQUE)}
         seen |= new
-        nearest = list(itertools.islice(itertools.chain.from_iterable(map(references, new.values())), _OBJECTS))
+        nearest = list(itertools.islice(itertools.chain.from_iterable(map(references, new.values())), left))
+        left -= len(nearest)
     return [value for value in seen.values() if _can_rewind(type(value))]
 
 
