@@ -25,6 +25,7 @@ _FORMATS = {
     "fp32": "fp32",
     "float32": "fp32",
 }
+_STORAGES = {"auto": "auto", "fp32": "fp32", "float32": "fp32"}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -50,6 +51,7 @@ class AutoPrecConfig:
     on_bad_batch: str = "skip"
     max_consecutive_skips: int | str = "auto"
     verify_every: int | str | None = "auto"
+    storage: str = "auto"
 
     def __post_init__(self) -> None:
         checked = {
@@ -62,6 +64,7 @@ class AutoPrecConfig:
             "on_bad_batch": _choice(self.on_bad_batch, "on_bad_batch", {"skip": "skip", "raise": "raise"}),
             "max_consecutive_skips": _auto_or_whole(self.max_consecutive_skips, "max_consecutive_skips", least=1),
             "verify_every": _verify_every(self.verify_every),
+            "storage": _choice(_word(self.storage).removeprefix("torch."), "storage", _STORAGES),
         }
         if not (self.plan is None or isinstance(self.plan, str | os.PathLike) or hasattr(self.plan, "entries")):
             raise AutoPrecError(f"plan is {self.plan!r}; give a Plan or the path of a saved one.")

@@ -182,6 +182,19 @@ def is_joining(module: Any) -> bool:
     return bool(getattr(getattr(module, "_join_config", None), "enable", False))
 
 
+def rebuild_reducer(ddp: Any) -> None:
+    """Have a DDP wrapper hook its weights again, and make buckets for the dtypes that they have now."""
+    if not torch.distributed.is_initialized():
+        return
+    ddp._remove_autograd_hooks()
+    # Its buckets are as large as the gradients, so they go first.
+    del ddp.reducer, ddp.logger
+    ddp.__setstate__({**vars(ddp), "_has_rebuilt_buckets": False, "_static_graph_delay_allreduce_enqueued": False})
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
 def is_forced_eager() -> bool:
     return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
 

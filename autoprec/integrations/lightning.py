@@ -90,10 +90,8 @@ class AutoPrecPrecision:
             return trainer.strategy.precision_plugin.convert_module(module)
         if self.precision == "16-true":
             _halve_frozen_weights(module)
-        # DDP fixes the parameters' dtypes as it wraps.
-        narrow = {name: weight.dtype for name, weight in module.named_parameters()}
-        master.upcast(module.parameters() if trainer.state.fn == "fit" else (), ())
-        self._upcast = [name for name, weight in module.named_parameters() if weight.dtype is not narrow[name]]
+        if trainer.state.fn == "fit":
+            master.upcast_early(module, (), self._config)
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
@@ -217,9 +215,8 @@ class AutoPrecPrecision:
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning has loaded the weights before they were upcast, and so rounded them."""
-        saved = checkpoint.get("state_dict", {})
-        for name in saved.keys() & self._upcast:
-            self._begun.module.get_parameter(name).data.copy_(saved[name])
+        if optimizers := self._begun.session.status.optimizers:
+            master.load_again(self._begun.module, checkpoint.get("state_dict", {}), optimizers)
         if self._begun.session.status.optimizers and "global_step" in checkpoint:
             self._begun.session.resume(steps=checkpoint["global_step"])
 

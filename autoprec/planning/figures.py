@@ -11,3 +11,8 @@ def number(value: float) -> str:
 def percent(fraction: float) -> str:
     """An error as messages show it: 67%, 2.5% or under 0.1%."""
     return f"{fraction:,.0%}" if fraction >= 0.1 else f"{fraction:.1%}" if fraction >= 5e-4 else "under 0.1%"
+
+
+def size(count: float) -> str:
+    """Bytes as messages show them: 1.5 GiB or 0.25 MiB."""
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"

@@ -14,6 +14,7 @@ from autoprec.files import read_json, write_atomically
 from autoprec.planning import summary
 from autoprec.planning.figures import percent
 from autoprec.planning.policy import EVERYWHERE, FORMATS, Policy, fast_format, width
+from autoprec.planning.weight_storage import Storage, Updates
 
 # More than autoprec writes in a plan of the largest size.
 MAX_ENTRIES = 80_000
@@ -22,6 +23,8 @@ PLAN_VERSION = 2
 # fp32 counts as about as fast as a plan up to this factor, if the plan takes the second factor over stock.
 _ABOUT_AS_FAST = 1.1
 _NOTICEABLE = 1.05
+# The keys that a saved plan has only if there is something to say.
+_OPTIONAL = ("measured", "updates", "storage", "update_error")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,16 +99,6 @@ class Measured:
 
 
 @dataclasses.dataclass(frozen=True)
-class Updates:
-    """About the trainable weights that were loaded in 16 bits, which stock would have updated in that format."""
-
-    dtype: Policy
-    weights: int
-    # The share of one update that would have reached them. None until the learning rate is near its full value.
-    kept: float | None = None
-
-
-@dataclasses.dataclass(frozen=True)
 class Plan:
     """An immutable precision plan. Modules without an entry run in `fast`."""
 
@@ -121,8 +114,11 @@ class Plan:
     unverified: str | None = None
     # Times differ between ranks and between repeats of a run, whose plans are equal all the same.
     measured: Measured | None = dataclasses.field(default=None, compare=False)
-    # Of this run's optimizer and weights, and so no part of what a plan decides.
+    # These three follow from this run's optimizer and learning rate, so a run from a saved plan finds them anew.
     updates: Updates | None = dataclasses.field(default=None, compare=False)
+    storage: tuple[Storage, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    # How far the update of the weights that stay in 16 bits is from fp32's, with their extra bits.
+    update_error: float | None = dataclasses.field(default=None, compare=False)
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -185,7 +181,7 @@ class Plan:
         """The saved form, described in docs/formats.md."""
         fields = dataclasses.asdict(self)
         layers = fields.pop("layers")
-        fields = {key: value for key, value in fields.items() if value or key not in ("measured", "updates")}
+        fields = {key: value for key, value in fields.items() if value not in (None, ()) or key not in _OPTIONAL}
         plain = {"version": PLAN_VERSION, **fields, "share_16bit": self.share_16bit, "layers": layers}
         result: dict[str, Any] = json.loads(json.dumps(plain))
         return result
@@ -213,6 +209,8 @@ class Plan:
                 estimate=_of_card(Estimate, data.get("estimate")),
                 measured=_of_card(Measured, data.get("measured")),
                 updates=_updates(data.get("updates")),
+                storage=tuple(_storage(one) for one in data.get("storage", ())),
+                update_error=None if data.get("update_error") is None else _finite(data["update_error"]),
                 unverified=None if data.get("unverified") is None else str(data["unverified"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -279,6 +277,12 @@ def _updates(data: dict[str, Any] | None) -> Updates | None:
         return None
     kept = None if data.get("kept") is None else _finite(data["kept"])
     return Updates(_policy(data["dtype"]), int(_finite(data["weights"])), kept)
+
+
+def _storage(data: dict[str, Any]) -> Storage:
+    elements, bits = (int(_finite(data[key])) for key in ("elements", "extra_bits"))
+    weight, gradient = _policy(data["weight"]), _policy(data["gradient"])
+    return Storage(str(data["name"]), elements, weight, bits, gradient, str(data["state"]), str(data["reason"]))
 
 
 def _layer(data: dict[str, Any]) -> Layer:

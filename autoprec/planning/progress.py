@@ -21,6 +21,7 @@ class Outcome:
     replayed: bool = False
     # Against fp32, if this step was verified.
     gradient_error: float | None = None
+    update_error: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Tally:
     verified: int = 0
     # What the last of the verified steps found.
     gradient_error: float | None = None
+    # The same for checks of the update.
+    updates_verified: int = 0
+    update_error: float | None = None
 
     def with_step(self, outcome: Outcome) -> Tally:
         is_empty = outcome.cause is not None and math.isnan(outcome.loss)
@@ -47,12 +51,18 @@ class Tally:
             self.loss + (outcome.loss if applied else 0.0),
             self.verified + (error is not None),
             self.gradient_error if error is None else error,
+            self.updates_verified + (outcome.update_error is not None),
+            self.update_error if outcome.update_error is None else outcome.update_error,
         )
 
     def since(self, earlier: Tally) -> Tally:
-        names = ("steps", "applied", "plain", "loss", "verified")
+        names = ("steps", "applied", "plain", "loss", "verified", "updates_verified")
         sums = {name: getattr(self, name) - getattr(earlier, name) for name in names}
-        return Tally(**sums, gradient_error=self.gradient_error if sums["verified"] else None)
+        return Tally(
+            **sums,
+            gradient_error=self.gradient_error if sums["verified"] else None,
+            update_error=self.update_error if sums["updates_verified"] else None,
+        )
 
 
 @dataclasses.dataclass

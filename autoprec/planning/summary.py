@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from html import escape
 from typing import TYPE_CHECKING
@@ -12,9 +13,10 @@ from autoprec.planning.figures import number, percent
 from autoprec.planning.names import LOSS, fold, is_adapter, role
 from autoprec.planning.policy import EVERYWHERE, FP16_MAX, STOCK_SCALE, Policy
 from autoprec.planning.remedies import REMEDIES, operand_format
+from autoprec.planning.weight_storage import SMALL, Updates
 
 if TYPE_CHECKING:
-    from autoprec.planning.plan import Entry, Plan, Updates
+    from autoprec.planning.plan import Entry, Plan
 
 # Stock counts as fine only if its weights keep this share of an update.
 ENOUGH_KEPT = 0.95
@@ -34,7 +36,7 @@ def verdict(plan: Plan) -> str | None:
 def _lost_updates(updates: Updates) -> str:
     if updates.kept is None:
         return f"its {updates.dtype} weights may lose updates, which is measured once the learning rate is up"
-    return f"its {updates.dtype} weights would have kept {updates.kept:.0%} of an update"
+    return f"its {updates.dtype} weights would keep {updates.kept:.0%} of each update"
 
 
 def text(plan: Plan) -> str:
@@ -89,10 +91,28 @@ def figure_lines(plan: Plan) -> list[str]:
         lines.append(f"gradient error against fp32: {percent(plan.gradient_error)}")
     if plan.unverified is not None:
         lines.append(f"not verified: {plan.unverified}")
-    if (updates := plan.updates) is not None:
-        upcast = f"{updates.weights:,} weights train in fp32 in place of {updates.dtype}"
-        lines.append(f"{upcast}, which doubles their memory, with gradients and optimizer state")
+    lines += storage_lines(plan)
     return lines + [str(figures) for figures in (plan.measured, plan.estimate) if figures is not None]
+
+
+def storage_lines(plan: Plan) -> list[str]:
+    """What has become of the trainable weights that were loaded in 16 bits."""
+    upcast, kept = Counter[str](), Counter[tuple[Policy, int]]()
+    for one in plan.storage:
+        if one.extra_bits:
+            kept[one.weight, one.extra_bits] += one.elements
+        else:
+            upcast[one.reason] += one.elements
+    lines = [
+        f"{count:,} weights stay in {dtype}, and the optimizer keeps {bits} more bits of each"
+        for (dtype, bits), count in kept.most_common()
+    ]
+    for reason, count in upcast.most_common():
+        cost = "" if reason == SMALL and kept else ", which doubles their memory, with gradients and optimizer state"
+        lines.append(f"{count:,} weights train in fp32{cost}: {reason}")
+    if plan.update_error is not None:
+        lines.append(f"update error against fp32: {percent(plan.update_error)}")
+    return lines
 
 
 def glossary(plan: Plan) -> list[str]:

@@ -11,6 +11,7 @@ from autoprec.runtime.tensors import local
 
 # Prime, so that a bucket never lines up with a column of a weight matrix.
 _BUCKETS = 1021
+_ROWS_AT_ONCE = 2048
 
 
 @torch.no_grad()
@@ -24,9 +25,13 @@ def sketch(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Te
     for row, weight in zip(rows, parameters, strict=True):
         if weight.grad is not None:
             gradient = weight.grad.to_dense() if weight.grad.is_sparse else local(weight.grad)
-            flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1).float()
+            flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1)
             count, rest = divmod(flat.numel(), _BUCKETS)
-            folded = _signs(count, flat.device) @ flat[: count * _BUCKETS].view(count, _BUCKETS)
+            signs, table = _signs(count, flat.device), flat[: count * _BUCKETS].view(count, _BUCKETS)
+            # A 16-bit gradient is upcast a part at a time.
+            step = max(count, 1) if flat.dtype is torch.float32 else _ROWS_AT_ONCE
+            parts = zip(signs.split(step), table.split(step), strict=True)
+            folded = functools.reduce(torch.add, (some @ part.float() for some, part in parts))
             folded[:rest] += flat[count * _BUCKETS :]
             row.copy_(folded)
     return rows

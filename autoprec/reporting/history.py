@@ -30,7 +30,7 @@ class Event:
     step: int
     kind: str
     message: str
-    # The gradient error, for a check against fp32 or the start of a search.
+    # The error that a check against fp32 has found, or that a search starts from.
     error: float | None = None
 
 
@@ -53,8 +53,8 @@ class History:
     def episodes(self) -> list[tuple[str, Event]]:
         """The events under their steps, with each repetition of one kind folded into its last."""
         groups: list[list[Event]] = []
-        # A check that found a figure is in the chart.
-        for event in (one for one in self.events if one.kind != "verify" or one.error is None):
+        # A check that found a figure is in a chart, or among the run's figures.
+        for event in (one for one in self.events if one.kind not in ("verify", "update") or one.error is None):
             # A failing stretch alternates two kinds, such as bad_batch and skip.
             recent = [g for g in groups[-2:] if g[-1].kind == event.kind and event.step - g[-1].step == 1]
             if recent and event.kind != "plan_change":

@@ -46,6 +46,8 @@ def run_facts(history: History) -> dict[str, str]:
         facts["loss scale"] = number(scales[-1]) + moved
     if errors := [error for _, error in history.errors()]:
         facts["gradient error"] = f"{percent(errors[-1])} at the last check, {percent(max(errors))} at worst"
+    if errors := [event.error for event in history.events if event.kind == "update" and event.error is not None]:
+        facts["update error"] = f"{percent(errors[-1])} at the last check"
     if history.plan is not None:
         facts |= range_facts(history.plan)
     return facts

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import TorchDispatchMode, in_backward
-from autoprec.runtime.tensors import HALVES, cast
+from autoprec.runtime.extra_bits import exact
+from autoprec.runtime.tensors import HALVES, cast, map_tensors
 
 aten = torch.ops.aten
 _LOOKUPS = {aten.embedding.default, aten.index_select.default, aten.index.Tensor}
@@ -85,7 +86,11 @@ def run_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return cast(func(*args, **kwargs), torch.float32)
     if func in _PRODUCTS and args[-1].dtype in HALVES and args[-1].numel() > _CHUNK:
         return _chunked(func, args, kwargs)
-    return func(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+    return func(*map_tensors(_in_fp32, args), **map_tensors(_in_fp32, kwargs))
+
+
+def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    return exact(tensor) if tensor.dtype in HALVES else tensor
 
 
 def _like_destination(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -114,5 +119,10 @@ def _chunked(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     for start in range(0, weight.shape[1], step):
         columns = slice(start, start + step)
         addend = [value.expand(output.shape)[:, columns].float() for value in bias]
-        output[:, columns] = func(*addend, left, weight[:, columns].float(), **kwargs)
+        output[:, columns] = func(*addend, left, _columns(weight, columns), **kwargs)
     return output
+
+
+def _columns(weight: torch.Tensor, columns: slice) -> torch.Tensor:
+    # Those of a matrix that lies in rows are spread over all its memory, and joining that would copy it whole.
+    return exact(weight[:, columns]) if weight.stride(0) == 1 else weight[:, columns].float()

@@ -1,58 +1,185 @@
-"""Master weights: every trainable parameter is fp32."""
+"""Upcasting trainable weights to fp32: those that need it anyway, and those that are given fp32 values."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoprec.config import AutoPrecConfig
 from autoprec.errors import AutoPrecError
+from autoprec.planning.figures import size
+from autoprec.planning.names import is_adapter
+from autoprec.planning.weight_storage import ASKED_FOR, LEAST_LARGE, LOADED, SMALL
+from autoprec.runtime import extra_bits, piecewise
+from autoprec.runtime.optimizers import family_of
+from autoprec.runtime.piecewise import saved_weights
+from autoprec.runtime.stored_weight import BITS_KEY, OWN_KEYS
 from autoprec.runtime.tensors import HALVES, cast, local
 
+
+class Upcast(NamedTuple):
+    dtype: torch.dtype
+    reason: str
+
+
 _loaded = WeakIdKeyDictionary()
-# The dtype that each upcast weight had before.
+# An `Upcast` for each weight that has had one.
 upcast_from = WeakIdKeyDictionary()
 
 
-def upcast(parameters: Iterable[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> None:
-    """Upcast in place, which keeps identity, ties and optimizer state."""
-    narrow = [weight for weight in parameters if weight.dtype in HALVES and weight.requires_grad]
-    if not narrow:
-        return
-    if any(hasattr(weight, "to_local") for weight in narrow):
+def may_stay(weight: torch.Tensor) -> bool:
+    """Whether `weight` is large. One that is sharded cannot be upcast at all."""
+    return hasattr(weight, "to_local") or (weight.ndim > 1 and weight.numel() >= LEAST_LARGE)
+
+
+def reason_for_fp32(name: str, weight: torch.Tensor, config: AutoPrecConfig, holders: Iterable[Any]) -> str | None:
+    """Why a trainable weight, which the optimizers `holders` update, cannot stay in 16 bits in any run."""
+    if config.storage == "fp32" or config.dtype == "fp32":
+        return ASKED_FOR
+    if not may_stay(weight) or (is_adapter(name) and not hasattr(weight, "to_local")):
+        return SMALL
+    if not local(weight).is_contiguous():
+        return "they are not contiguous in memory"
+    for optimizer in holders:
+        family = family_of(optimizer)
+        if family is None or (hasattr(weight, "to_local") and (family.quantized or not family.elementwise)):
+            return f"{type(optimizer).__name__} may need to see all weights at once"
+    return None
+
+
+def upcast_early(model: nn.Module, optimizers: Sequence[Optimizer], config: AutoPrecConfig, of_all: str = "") -> None:
+    """Before a library wraps `model`: upcast what is sure to be, or with a reason `of_all`, every trainable weight."""
+    held = [
+        (optimizer, {id(w) for group in optimizer.param_groups for w in group["params"]}) for optimizer in optimizers
+    ]
+    reasons = {
+        weight: reason_for_fp32(name, weight, config, (one for one, ids in held if id(weight) in ids)) or of_all
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and weight.dtype in HALVES and not hasattr(weight, "to_local")
+    }
+    upcast(reasons, optimizers)
+
+
+def upcast(reasons: Mapping[Any, str | None], optimizers: Sequence[Optimizer]) -> None:
+    """Upcast the weights that have a reason. That is done in place, which keeps identity, ties and optimizer state."""
+    narrow = {w: reason for w, reason in reasons.items() if reason and w.dtype in HALVES and w.requires_grad}
+    if sharded := next((reason for weight, reason in narrow.items() if hasattr(weight, "to_local")), None):
         raise AutoPrecError(
-            "trainable parameters were sharded in a 16-bit format, and cannot be upcast afterwards. "
+            f"trainable parameters were sharded in a 16-bit format, and cannot be upcast afterwards, but {sharded}. "
             "Convert them to fp32 before `fully_shard`."
         )
-    _check_memory(narrow)
-    for weight in narrow:
-        gradient, weight.grad, upcast_from[weight] = weight.grad, None, weight.dtype
-        weight.data = _unrounded(weight)
-        weight.grad = cast(gradient, torch.float32)
-        for optimizer in optimizers:
-            if weight in optimizer.state:
-                optimizer.state[weight] = cast(optimizer.state[weight], torch.float32)
+    _check_memory(list(narrow))
+    for weight, reason in narrow.items():
+        upcast_from[weight] = Upcast(weight.dtype, reason)
+        states = [optimizer.state[weight] for optimizer in optimizers if weight in optimizer.state]
+        convert(weight, _unrounded(weight, states))
+        for state in states:
+            for key in OWN_KEYS:
+                state.pop(key, None)
+            state.update(cast(state, torch.float32))
+
+
+def convert(weight: torch.Tensor, values: torch.Tensor) -> None:
+    """Give `weight` these values, and its gradient their dtype."""
+    gradient, weight.grad = weight.grad, None
+    weight.data = values
+    if weight.grad_dtype not in (values.dtype, None):
+        weight.grad_dtype = None
+    weight.grad = gradient if gradient is None else gradient.to(values.dtype)
+
+
+def set_gradient_dtype(weight: torch.Tensor, dtype: torch.dtype) -> None:
+    if weight.grad_dtype is not dtype:
+        gradient, weight.grad = weight.grad, None
+        weight.grad_dtype = dtype
+        weight.grad = gradient if gradient is None else gradient.to(dtype)
+
+
+def narrow_small_weights(model: nn.Module) -> None:
+    """Undo their upcast, if the model has trainable weights in 16 bits. Adapters and batch norms take any input."""
+    if not any(weight.requires_grad and weight.dtype in HALVES for weight in model.parameters()):
+        return
+    for name, module in model.named_modules():
+        for own, weight in () if hasattr(module, "running_var") else module.named_parameters(name, recurse=False):
+            if weight in upcast_from and not (may_stay(weight) or is_adapter(own)):
+                convert(weight, weight.data.to(upcast_from[weight].dtype))
+
+
+def unrounded_in(model: nn.Module, state: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The trainable weights of `model` that would round their values in `state`, each with those."""
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        values: Any = state.get(name)
+        is_narrower = weight.dtype in HALVES and weight.requires_grad and not hasattr(weight, "to_local")
+        if is_narrower and _are_fp32(values, weight) and not torch.equal(values.to(weight.dtype).float(), values):
+            yield weight, values.detach()
+
+
+def load_again(model: nn.Module, state: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
+    """`state` was loaded into `model` before any upcast. Give its trainable weights the bits that this has lost."""
+    upcast({weight: loaded_reason(weight) for weight, _ in unrounded_in(model, state)}, optimizers)
+    for name, weight in model.named_parameters():
+        if weight in upcast_from and _are_fp32(state.get(name), weight):
+            weight.data.copy_(state[name])
 
 
 def note_loaded(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """`state` has been loaded into `model`. Keep what that rounded of its trainable weights, until they are upcast."""
-    for name, weight in model.named_parameters():
-        values = state.get(name)
-        is_rounded = weight.dtype in HALVES and getattr(values, "dtype", None) is torch.float32
-        if is_rounded and weight.requires_grad and type(values) is torch.Tensor and values.shape == weight.shape:
-            _loaded[weight] = values.detach().cpu()
+    """`state` has been loaded into `model`. Keep what that has rounded, in case those weights are upcast."""
+    _loaded.update((weight, values.cpu()) for weight, values in unrounded_in(model, state))
 
 
-def _unrounded(weight: torch.Tensor) -> torch.Tensor:
+def forget_loaded(weights: Iterable[torch.Tensor]) -> None:
+    for weight in weights:
+        _loaded.pop(weight, None)
+
+
+def before_loading_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """A state that was made for an fp32 weight goes on with one. torch would round it to the weight's dtype."""
+    reasons = {}
+    for key, weight in saved_weights(optimizer, state_dict):
+        state = state_dict["state"].get(key, {})
+        wide = (_are_fp32(values, weight) for values in state.values())
+        # bitsandbytes' state is not in the weight's dtype in stock either.
+        if any(wide) and not (state.keys() & {BITS_KEY, "state1"} or hasattr(weight, "to_local")):
+            reasons[weight] = loaded_reason(weight)
+    upcast(reasons, [optimizer])
+
+
+def before_resuming(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """For a state that autoprec has saved, and that a script loads before its run has begun."""
+    if not any(BITS_KEY in state for state in state_dict["state"].values()):
+        weights = (weight for _, weight in saved_weights(optimizer, state_dict) if not hasattr(weight, "to_local"))
+        return upcast({weight: loaded_reason(weight) for weight in weights}, [optimizer])
+    before_loading_state(optimizer, state_dict)
+    piecewise.install(optimizer)
+
+
+def loaded_reason(weight: torch.Tensor) -> str:
+    return LOADED if may_stay(weight) else SMALL
+
+
+def _are_fp32(values: Any, weight: torch.Tensor) -> bool:
+    return type(values) in (torch.Tensor, nn.Parameter) and (values.dtype, values.shape) == (
+        torch.float32,
+        weight.shape,
+    )
+
+
+def _unrounded(weight: torch.Tensor, states: Sequence[Mapping[str, Any]]) -> torch.Tensor:
     values = _loaded.pop(weight, None)
     if values is not None and torch.equal(values.to(weight.device, weight.dtype), weight.data):
         return values.to(weight.device, copy=True)
-    return weight.data.float()
+    if (extra := next((state[BITS_KEY] for state in states if BITS_KEY in state), None)) is None:
+        return weight.data.float()
+    return extra_bits.join(weight.data.reshape(-1), extra_bits.words(extra.to(weight.device, torch.int8))).view(
+        weight.shape
+    )
 
 
 def upcast_statistics(model: nn.Module) -> None:
@@ -79,10 +206,6 @@ def _check_memory(weights: Sequence[torch.Tensor]) -> None:
         if free is not None and needed > free:
             raise AutoPrecError(
                 f"the {sum(counts):,} trainable parameters on {device} do not fit in memory as fp32: they grow "
-                f"from {_size(2 * sum(counts))} to {_size(4 * sum(counts))}, which needs {_size(needed)} more, "
-                f"and {_size(free)} is free. Nothing was changed. Train fewer parameters, as LoRA does."
+                f"from {size(2 * sum(counts))} to {size(4 * sum(counts))}, which needs {size(needed)} more, "
+                f"and {size(free)} is free. Nothing was changed. Train fewer parameters, as LoRA does."
             )
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"

@@ -22,7 +22,7 @@ from autoprec.runtime.linear import keep_trainable_layout, linear
 from autoprec.runtime.rehearsal import rehearsal
 from autoprec.runtime.resolver import RegionSpec, RunPrecision, around_foreign_forward, resolve
 from autoprec.runtime.rewrites import Rewrites
-from autoprec.runtime.tensors import DTYPES, cast
+from autoprec.runtime.tensors import DTYPES, HALVES, cast
 from autoprec.runtime.tf32 import without_tf32
 from autoprec.runtime.wrapper import Wrapper, forward_slot
 
@@ -44,6 +44,8 @@ class Region(Wrapper):
         spec, compiling = self.spec, torch.compiler.is_compiling()
         if spec is None:
             return self.call_inner(*args, **kwargs)
+        if spec.keeps_dtype:
+            return _like(self.call_inner(*args, **kwargs), args[0] if args else None)
         if spec.follows_caller:
             # A compiler merges repeated casts by itself.
             if args and not (spec.rewrites or compiling):
@@ -63,8 +65,8 @@ class Region(Wrapper):
         slots = () if self.module.training and _checkpoints_itself(self.module) else spec.weights
         swapped = upcast.show_in_fp32(slots) if spec.wide else upcast.show_originals(slots)
         try:
-            # The reference shows only biases, whose copies are small.
-            lean = spec.wide and swapped and not (spec.precision.measuring and spec.precision.fast is Policy.FP32)
+            # The reference mostly shows only biases, whose copies are small.
+            lean = spec.wide and any(name != "bias" or not spec.precision.is_reference for _, name, _ in swapped)
             with upcast.saving_originals() if lean else contextlib.nullcontext():
                 output = self._compute(spec, args, kwargs)
         finally:
@@ -181,6 +183,11 @@ def _set(module: nn.Module, spec: RegionSpec | None, briefly: bool) -> None:
         if not (isinstance(found, Region) and found.module is module and found.slot == forward_slot(module)):
             found = Region(module)
         found.spec, vars(module)[_REGION] = spec, found
+
+
+def _like(output: Any, inputs: Any) -> Any:
+    is_alike = torch.is_tensor(output) and torch.is_tensor(inputs) and output.shape == inputs.shape
+    return output.to(inputs.dtype) if is_alike and inputs.dtype in HALVES else output
 
 
 def _checkpoints_itself(module: nn.Module) -> bool:

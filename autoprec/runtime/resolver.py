@@ -15,6 +15,7 @@ from autoprec.planning.remedies import PRODUCTS, REMEDIES, operand_format
 from autoprec.runtime import upcast
 from autoprec.runtime.casts import sharing_inputs
 from autoprec.runtime.linear import is_quantized, linear_kind
+from autoprec.runtime.master import upcast_from
 from autoprec.runtime.rewrites import calls_attention, holds_experts, imports_attention
 from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.runtime.wrapper import Wrapper, class_forward, forward_slot
@@ -71,6 +72,9 @@ class RegionSpec(Pickled):
     # The module computes in whatever way its caller does, as in stock. The region is only there for its
     # `rewrites`, or else for a linear layer to share the cast of its input with its neighbours.
     follows_caller: bool = False
+    # For a norm whose weights were upcast, among layers that train in 16 bits: its result has its input's dtype, as it
+    # has in stock. Otherwise each layer that reads it would make and keep a cast of its own.
+    keeps_dtype: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(current_region_fields(state))
@@ -80,7 +84,7 @@ def resolve(
     model: nn.Module, policies: Mapping[nn.Module, Policy], precision: RunPrecision
 ) -> dict[nn.Module, RegionSpec]:
     """The modules of `model` that need a region, each with its spec."""
-    resolver = _Resolver(policies, precision)
+    resolver = _Resolver(policies, precision, any(_trains_in(one, *HALVES) for one in model.parameters()))
     resolver.visit(model, precision.fast, root=True)
     return resolver.specs
 
@@ -101,7 +105,8 @@ def is_collection(module: nn.Module) -> bool:
 class _Resolver:
     """A policy covers a module's own arithmetic and its children without weight matrices."""
 
-    def __init__(self, policies: Mapping[nn.Module, Policy], precision: RunPrecision) -> None:
+    def __init__(self, policies: Mapping[nn.Module, Policy], precision: RunPrecision, trains_halves: bool) -> None:
+        self.trains_halves = trains_halves
         self.policies = policies
         self.precision = precision
         self.specs: dict[nn.Module, RegionSpec] = {}
@@ -116,7 +121,8 @@ class _Resolver:
         weights = _shown(module) if wide else _slots(*_with_base(module)) if outer is not fast else ()
         if self.precision.measuring and fast is Policy.FP32:
             # The reference pass upcasts operation by operation, but a convolution checks its bias before.
-            weights = tuple(slot for slot in weights if slot[1] == "bias")
+            # And the gradient of a trainable fp16 weight would be rounded to fp16 on its way, without a loss scale.
+            weights = tuple(slot for slot in weights if slot[1] == "bias" or _trains_in(getattr(*slot), torch.float16))
         # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
         entry_point = root or hasattr(type(module), "main_input_name")
         upcasts = wide and (isinstance(module, nn.Embedding) or bool(_dtypes(weights) & {*HALVES}))
@@ -135,6 +141,8 @@ class _Resolver:
             )
         elif rewriting["rewrites"]:
             self.specs[module] = self._following(**rewriting)
+        elif self.trains_halves and not wide and _is_upcast_norm(module):
+            self.specs[module] = self._following(keeps_dtype=True)
         for child in _children(module):
             self.visit(child, operand_format(policy, fast))
         for layer in sharing_inputs(module) if fast is not Policy.FP32 else ():
@@ -175,6 +183,17 @@ class _Resolver:
         if _for_attention(policy) or outer is fast or any(weight.ndim > 1 for weight in module.parameters()):
             return fast
         return outer
+
+
+def _trains_in(weight: torch.Tensor, *dtypes: torch.dtype) -> bool:
+    return weight.requires_grad and weight.dtype in dtypes
+
+
+def _is_upcast_norm(module: nn.Module) -> bool:
+    """torch's own modules follow autocast's rules, whatever their weights' dtype."""
+    weights, is_torchs = list(module.parameters(recurse=False)), class_forward(module).__module__.startswith("torch.")
+    is_leaf = bool(weights) and next(module.children(), None) is None
+    return is_leaf and not is_torchs and all(weight.ndim == 1 and weight in upcast_from for weight in weights)
 
 
 def _for_attention(policy: Policy | None) -> Policy | None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import can_hook_saved_tensors
+from autoprec.runtime.extra_bits import exact, exact_with_graph
 from autoprec.runtime.tensors import HALVES
 
 Slot = tuple[nn.Module, str]
@@ -28,7 +29,7 @@ def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
         weight = _weight(module, name)
         # A sharded or offloaded weight only arrives when its own module is called.
         if weight is not None and weight.dtype in HALVES and not (weight.is_meta or hasattr(weight, "to_local")):
-            copy: Any = weight.float()
+            copy: Any = exact_with_graph(weight)
             if not torch.compiler.is_compiling():
                 setattr(copy, _SOURCE, weight)
             swapped.append((module, name, weight))
@@ -75,7 +76,7 @@ def _pack(tensor: torch.Tensor) -> Any:
 
 
 def _unpack(packed: Any) -> torch.Tensor:
-    result: torch.Tensor = packed[0].detach().float().as_strided(*packed[1:]) if type(packed) is tuple else packed
+    result: torch.Tensor = exact(packed[0].detach()).as_strided(*packed[1:]) if type(packed) is tuple else packed
     return result
 
 

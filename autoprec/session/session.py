@@ -52,9 +52,10 @@ from autoprec.tuning import causes
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
 from autoprec.tuning.diagnosis import cure_exception
+from autoprec.tuning.master_weights import MasterWeights
 from autoprec.tuning.placement import Placement
 from autoprec.tuning.tuner import Tuner
-from autoprec.tuning.updates import measuring_update, note_upcast
+from autoprec.tuning.updates import UpdateChecks
 from autoprec.tuning.verifier import Verifier
 
 __all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "sessions"]
@@ -104,6 +105,8 @@ class Session:
         prober = Prober(self._models, Snapshots((), snapshot), ranks, self._gradients)
         context = self._context = Context(config, self.journal, prober, self._tuner, self._scale)
         self._audit = Audit(prober, self.journal)
+        self._masters = MasterWeights(context)
+        self._updates = UpdateChecks(context, self._masters)
         verifier = self._verifier = Verifier(context, self._audit)
         self._loss_code = LossCode(context, lambda: verifier.is_due)
         self._router = AuxiliaryRouter(context, planner, lambda: verifier.is_due, self._loss_code)
@@ -122,8 +125,10 @@ class Session:
             Status(context, self._step),
         )
         self._until_removed = contextlib.ExitStack()
-        # How many weights were trainable when the run was last checked over; None if that is due.
+        # How many weights were trainable when the run was last checked over, or None if that is due, and how many of
+        # them in 16 bits.
         self._checked_weights: int | None = None
+        self._checked_halves = 0
         self._finder.on_call, self._models.owner = self._calls.notice, self
         registry.register(self._models)
         if expects_training:
@@ -161,6 +166,7 @@ class Session:
             self._gradients.optimizers.clear()
         if is_new := optimizer is not None and optimizer not in self._gradients.optimizers:
             self._gradients.add_optimizer(optimizer)
+            self._masters.prepare()
             self._finder.look()
         return is_new
 
@@ -168,7 +174,7 @@ class Session:
         """Put the plan in force on the models as they are now. Call it again whenever they may have changed.
 
         Args:
-            training: Whether to upcast the master weights.
+            training: Whether to upcast the trainable weights that cannot stay in 16 bits.
             audit: Whether to check now that the optimizers hold what trains. The first batch does so anyway, but that
                 may add to an optimizer, which has to be done before its state is loaded.
             saved_plan: Has the plan that is saved beside the weights, if that is not the session's.
@@ -191,8 +197,9 @@ class Session:
             if protection is not None and protection.session is not self:
                 protection.remove()
         if training:
-            master.upcast(self._gradients.weights, self._gradients.optimizers)
+            self._masters.settle(is_final=False)
             self._finder.look()
+        self._masters.prepare()
         for model in models.all:
             master.upcast_statistics(model)
         self._auxiliaries.refresh()
@@ -242,6 +249,7 @@ class Session:
         """Take everything off the models and out of the process. `start` puts the plan in force again."""
         self._calls.remove()
         self._gradients.rescale(1.0)
+        self._masters.remove()
         self._until_removed.close()
         self._verifier.after_forward()
         self._audit.remove_repairs()
@@ -314,6 +322,7 @@ class Session:
         """
         self._closed, step = None, self._step
         self._verifier.before_backward(is_first=not step.has_passes)
+        self._masters.count_pass(is_first=not step.has_passes)
         if step.tape and step.tape.accounts_for(loss):
             self._verifier.after_forward()
             return step.backward(loss, **kwargs)
@@ -377,7 +386,7 @@ class Session:
         if not step.applies() and (self._gradients.exist or not step.is_idle):
             return self._gradients.clear()
         no_autocast = self._models.no_autocast() if self._models.in_pass else contextlib.nullcontext()
-        with no_autocast, measuring_update(self._context, optimizer):
+        with no_autocast, self._updates.measuring(optimizer):
             return optimizer.step(*args, **kwargs)
 
     def close_step(self, clear: bool = False) -> Outcome | None:
@@ -391,7 +400,8 @@ class Session:
         if clear:
             self._gradients.clear()
         was_checked = self._verifier.is_due
-        outcome = status.outcome = step.outcome(self._verifier.close_step(step.loss, step.applies()))
+        outcome = step.outcome(self._verifier.close_step(step.loss, step.applies()))
+        outcome = status.outcome = dataclasses.replace(outcome, update_error=self._updates.close_step())
         self._closed, self._step = step, Step(self._context, self._verifier)
         status._step, status.tally = self._step, status.tally.with_step(outcome)
         journal.record_step(outcome, self._scale.get_scale())
@@ -472,7 +482,8 @@ class Session:
             return loss
 
         try:
-            return optimizer.step(closure=checked, **kwargs)
+            with self._updates.measuring(optimizer):
+                return optimizer.step(closure=checked, **kwargs)
         except _SkippedStep:
             return self._gradients.clear()
         finally:
@@ -507,6 +518,8 @@ class Session:
         if not self._step.begun or self._checked_weights is None:
             self._check_over()
         self._step.begun = True
+        if self._step.has_passes and self._masters.widen_sums():
+            self._checked_halves = -1
 
     def _before_real_pass(self, batch: Batch) -> None:
         self._verifier.before_forward()
@@ -548,16 +561,21 @@ class Session:
         gradients, ranks = self._gradients, self._context.ranks
         gradients.refresh()
         dtypes = [weight.dtype for weight in gradients.weights if weight.requires_grad]
-        known = self._checked_weights
-        if known is not None and len(dtypes) <= known and set(dtypes).isdisjoint(HALVES):
+        known, halves = self._checked_weights, sum(map(dtypes.count, HALVES))
+        if has_loaded := bool(halves) and self._masters.has_changed():
+            self._updates.start_over()
+        if known is not None and len(dtypes) <= known and halves == self._checked_halves and not has_loaded:
             return
         self.start(training=True, audit=True)
+        if self._masters.settle(is_final=True):
+            self._models.apply(self.plan.policies)
+        self._checked_halves = len(self._masters.kept)
         for broken in ranks.gather(causes.broken_weights(self._models)):
             if broken:
                 raise self.journal.stop(broken)
         if ranks.size > 1:
             self._tuner.join(self._context.prober)
-        note_upcast(self._context)
+        self._masters.describe()
         self.journal.save_plan(self.plan)
         if known is None:
             self._tuner.announce()

@@ -28,7 +28,7 @@ class Placement:
     def __init__(self, config: AutoPrecConfig, hardware: Hardware, journal: Journal) -> None:
         self._config, self._hardware, self._journal = config, hardware, journal
         self._saved = config.plan if config.plan is None or isinstance(config.plan, Plan) else Plan.load(config.plan)
-        self._saved = self._saved and dataclasses.replace(self._saved, updates=None)
+        self._saved = self._saved and dataclasses.replace(self._saved, updates=None, storage=(), update_error=None)
         self._prefixes: dict[nn.Module, str] = {}
         self._withheld = False
         # Until there is a model.

@@ -1,78 +1,241 @@
-"""How much of an update the weights would have kept in the 16 bits in which they were loaded."""
+"""`UpdateChecks`: measures updates against the rounding of 16-bit weights, and holds them against fp32's."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
-from autoprec.planning.plan import Updates
-from autoprec.planning.policy import Policy
+from autoprec._compat.patching import patched
+from autoprec.config import DEFAULT_TOLERANCE
+from autoprec.planning.figures import percent, size
 from autoprec.planning.summary import ENOUGH_KEPT
-from autoprec.runtime.master import upcast_from
-from autoprec.runtime.tensors import to_host
+from autoprec.planning.weight_storage import is_looked_at, judged_rate, rounding_error
+from autoprec.runtime import extra_bits, master, piecewise
+from autoprec.runtime.memory import has_room
+from autoprec.runtime.stored_weight import BITS_KEY, RATE_KEY, StoredWeight, update
+from autoprec.runtime.tensors import local, to_host
 from autoprec.tuning.context import Context
+from autoprec.tuning.master_weights import MasterWeights
 
-_TENSORS, _VALUES = 32, 4096
-
-
-def note_upcast(context: Context) -> None:
-    """Put in the plan how many of the optimizers' weights have been upcast."""
-    weights = [weight for weight in context.gradients.held if weight.requires_grad and weight in upcast_from]
-    known, count = context.tuner.plan.updates, sum(map(torch.numel, weights))
-    if weights and (known is None or known.weights != count):
-        dtype = Policy.BF16 if upcast_from[max(weights, key=torch.numel)] is torch.bfloat16 else Policy.FP16
-        context.tuner.plan = dataclasses.replace(context.tuner.plan, updates=Updates(dtype, count))
+_TENSORS, _VALUES, _SHADOWS = 32, 4096, 6
+# The share of the tolerance that the rounding of 8 extra bits may take.
+_MARGIN = 0.8
 
 
-@contextlib.contextmanager
-def measuring_update(context: Context, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Surrounds `optimizer.step()`, and measures the first update whose learning rate is up. That takes one sync."""
-    known = context.tuner.plan.updates
-    weights = _ready_weights(optimizer) if known is not None and known.kept is None else []
-    before = [_sample(weight).clone() for weight in weights]
-    yield
-    if known is None or not weights:
-        return
-    figures = to_host([one for pair in zip(weights, before, strict=True) for one in _kept_and_whole(*pair)])
-    kept, whole = sum(figures[::2]), sum(figures[1::2])
-    if not (0 < whole < math.inf and math.isfinite(kept)):
-        return
-    share = round(min(max(kept / whole, 0.0), 1.0), 4)
-    found = dataclasses.replace(known, kept=share)
-    context.tuner.plan = dataclasses.replace(context.tuner.plan, updates=found)
-    # Otherwise the summary is still to come.
-    if not context.progress.warmup_left:
+class _Figures(NamedTuple):
+    """Means over a sample of one tensor's update."""
+
+    square: Any
+    # The part along it that plain 16-bit weights would keep, times its size.
+    kept: Any
+    # The variance that rounding to 8 extra bits would add.
+    noise: Any
+
+
+@dataclasses.dataclass
+class _Shadow:
+    """A sample of one weight that the optimizer also updates in fp32, with a state of its own."""
+
+    state: dict[str, Any] | None = None
+    # The sums of its updates, and of the stored weight's.
+    exact: Any = 0.0
+    found: Any = 0.0
+
+
+class UpdateChecks:
+    """A step that looks takes two host syncs. What it decides follows from the optimizer's state alone."""
+
+    def __init__(self, context: Context, masters: MasterWeights) -> None:
+        self._context, self._masters = context, masters
+        # By the id of a weight.
+        self._shadows: weakref.WeakKeyDictionary[Optimizer, dict[int, _Shadow]] = weakref.WeakKeyDictionary()
+        self._error: float | None = None
+
+    def measuring(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+        """Surrounds `optimizer.step()`."""
+        plan = self._context.tuner.plan
+        if (hooks := piecewise.installed.get(optimizer)) is not None and any(one.extra_bits for one in plan.storage):
+            return patched(hooks, "watcher", self._watching)
+        return self._of_upcast(optimizer) if plan.updates and plan.updates.kept is None else contextlib.nullcontext()
+
+    def start_over(self) -> None:
+        """After a state has been loaded."""
+        self._shadows.clear()
+
+    def close_step(self) -> float | None:
+        """The update error, if this step has measured it."""
+        error, self._error = self._error, None
+        return error
+
+    @contextlib.contextmanager
+    def _of_upcast(self, optimizer: Optimizer) -> Iterator[None]:
+        """What stock would keep of the first real update whose learning rate is up."""
+        groups = filter(_rate_is_up, optimizer.param_groups)
+        weights = [one for group in groups for one in group["params"] if one in master.upcast_from]
+        weights = weights[:: len(weights) // _TENSORS + 1]
+        before = [_sample(weight).clone() for weight in weights]
+        yield
+        if weights:
+            dtypes = (master.upcast_from[weight].dtype for weight in weights)
+            self._note_kept(weights, _read(list(map(_figures, before, map(_sample, weights), dtypes))))
+
+    @contextlib.contextmanager
+    def _watching(self, weights: list[StoredWeight]) -> Iterator[None]:
+        if due := [weight for weight in weights if is_looked_at(weight.steps)]:
+            self._look(due)
+        shadowed = self._shadowed(weights)
+        before = [_step_shadow(weight, shadow) for weight, shadow in shadowed]
+        yield
+        for (weight, shadow), start in zip(shadowed, before, strict=True):
+            shadow.found += _sample(weight.values(weight.sample)) - start
+        if shadowed and (due or self._context.tuner.plan.update_error is None):
+            self._report([shadow for _, shadow in shadowed], _rate_is_up(shadowed[0][0].group))
+
+    def _look(self, weights: Sequence[StoredWeight]) -> None:
+        """Try the update on a sample of each, and give 16 extra bits to those for which 8 are too few."""
+        context = self._context
+        figures = _read([_tried(weight) for weight in weights])
+        # Ranks that hold the same weights must store them alike.
+        figures = context.ranks.gather(figures)[0] if context.models.ddp else figures
+        self._note_kept([local(weight.weight) for weight in weights], figures)
+        # A tensor that hardly moves, as an embedding's unused rows do, is judged against those that do.
+        usual = sum(one.square for one in figures) / len(figures)
+        limit = _MARGIN * (context.config.tolerance or DEFAULT_TOLERANCE)
+        coarse = [
+            weight
+            for weight, one in zip(weights, figures, strict=True)
+            if rounding_error(one.noise, max(one.square, usual), _momentum(weight.group), weight.steps) > limit
+        ]
+        self._widen([weight for weight in coarse if weight.width == 8])
+        # A model that is sensitive to rounding should start from exactly the weights that it was given.
+        if not any(entry.cause in ("accuracy", "ties") for entry in context.tuner.plan.entries):
+            for weight in coarse:
+                if not weight.steps and weight.width == 16:
+                    extra_bits.scatter(weight.state[BITS_KEY])
+
+    def _widen(self, weights: Sequence[StoredWeight]) -> None:
+        context, count = self._context, sum(weight.weight.numel() for weight in weights)
+        if not weights:
+            return
+        fits = [has_room(weights[0].weight.device, count)]
+        if not all(context.ranks.gather(fits[0]) if context.models.ddp else fits):
+            message = (
+                f"the updates of {count:,} weights are too small for their 8 extra bits, and 16 would take "
+                f"{size(count)} that the device may not have. No update is lost, but each is noisier than in fp32."
+            )
+            return context.journal.once("storage", message, logging.WARNING, key="no room for bits")
+        for weight in weights:
+            weight.widen()
+        self._masters.describe()
+        if not context.progress.warmup_left:
+            message = f"step {context.journal.step}: {count:,} weights get 16 extra bits, as their updates are small."
+            context.journal.note("storage", message)
+
+    def _shadowed(self, weights: Sequence[StoredWeight]) -> list[tuple[StoredWeight, _Shadow]]:
+        """They are picked once the learning rate is up. A whole tensor is dear, so then it is only the smallest."""
+        if not weights or self._context.config.tolerance is None:
+            return []
+        first = weights[0]
+        if first.optimizer not in self._shadows and _rate_is_up(first.group):
+            every = len(weights) // _SHADOWS + 1
+            smallest = min(weights, key=lambda one: one.weight.numel())
+            picked = weights[every // 2 :: every] if first.family.elementwise else [smallest]
+            self._shadows[first.optimizer] = {id(one.weight): _Shadow() for one in picked}
+        shadows = self._shadows.get(first.optimizer, {})
+        return [(one, shadows[id(one.weight)]) for one in weights if id(one.weight) in shadows]
+
+    def _report(self, shadows: Sequence[_Shadow], rate_is_up: bool) -> None:
+        context = self._context
+        figures = to_host([one.square().sum() for s in shadows for one in (s.found - s.exact, s.exact)])
+        sums = [(sum(figures[::2]), sum(figures[1::2]))]
+        apart, whole = map(sum, zip(*(context.ranks.gather(sums[0]) if context.models.sharded else sums), strict=True))
+        if not (whole > 0 and math.isfinite(apart + whole)):
+            return
+        error = self._error = math.sqrt(apart / whole)
+        context.tuner.plan = dataclasses.replace(context.tuner.plan, update_error=error)
+        message = f"the update error against fp32 is {percent(error)}."
+        context.journal.record("update", message=message, error=error)
         context.journal.save_plan(context.tuner.plan)
-        if share < ENOUGH_KEPT and context.tuner.plan.verdict:
-            context.journal.say(f"step {context.journal.step}: {context.tuner.plan.verdict}")
+        if rate_is_up and error > (context.config.tolerance or math.inf):
+            advice = f"{message} If memory allows, set storage to fp32."
+            context.journal.once("inexact", advice, logging.WARNING, key="update error")
+
+    def _note_kept(self, weights: Sequence[torch.Tensor], figures: Sequence[_Figures]) -> None:
+        context, known = self._context, self._context.tuner.plan.updates
+        kept = sum(one.kept * weight.numel() for weight, one in zip(weights, figures, strict=True))
+        whole = sum(one.square * weight.numel() for weight, one in zip(weights, figures, strict=True))
+        if known is None or not (0 < whole < math.inf and math.isfinite(kept)):
+            return
+        share = round(min(max(kept / whole, 0.0), 1.0), 4)
+        plan = context.tuner.plan = dataclasses.replace(
+            context.tuner.plan, updates=dataclasses.replace(known, kept=share)
+        )
+        # Otherwise the summary is still to come.
+        if not context.progress.warmup_left:
+            context.journal.save_plan(plan)
+            if share < ENOUGH_KEPT <= (1.0 if known.kept is None else known.kept) and plan.verdict:
+                context.journal.say(f"step {context.journal.step}: {plan.verdict}")
+
+
+def _tried(weight: StoredWeight) -> _Figures:
+    """From an update of a copy, at the learning rate that counts."""
+    piece, group, changes = weight.load_copy(weight.sample), weight.group, {}
+    before = _sample(piece.values).clone()
+    # Adafactor may choose its own.
+    if (rate := group.get("lr")) is not None:
+        judged = judged_rate(float(rate), weight.state[RATE_KEY], _full_rate(group))
+        changes["lr"] = torch.full_like(rate, judged) if torch.is_tensor(rate) else judged
+        weight.state[RATE_KEY] = float(rate)
+    update([piece], **changes)
+    return _figures(before, _sample(piece.values), weight.weight.dtype)
+
+
+def _step_shadow(weight: StoredWeight, shadow: _Shadow) -> torch.Tensor:
+    """It starts from the weight as it is, which the user's code may have changed. Returns a sample of that."""
+    piece = weight.load_copy(weight.sample, shadow.state)
+    before, shadow.state = _sample(piece.values).clone(), piece.state
+    update([piece])
+    shadow.exact += _sample(piece.values) - before
+    return before
+
+
+def _figures(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype) -> _Figures:
+    change, start = after - before, before.to(dtype).float()
+    kept = (start + change).to(dtype).float() - start
+    # The power of two under each value, times the format's precision, over the extra bits' range.
+    unit = (start.view(torch.int32) & 0x7F800000).view(torch.float32) * (torch.finfo(dtype).eps / 2**8)
+    noise = unit * torch.minimum(change.abs(), unit / 6)
+    return _Figures(*(one.sum() / max(len(change), 1) for one in (change * change, kept * change, noise)))
+
+
+def _read(figures: Sequence[_Figures]) -> list[_Figures]:
+    values = to_host([value for one in figures for value in one])
+    return [_Figures(*values[start : start + 3]) for start in range(0, len(values), 3)]
+
+
+def _sample(values: torch.Tensor) -> torch.Tensor:
+    # An odd stride does not stay in one column.
+    return values.detach().flatten()[:: values.numel() // _VALUES | 1]
+
+
+def _full_rate(group: dict[str, Any]) -> float:
+    """Schedulers keep it in the group."""
+    return max(float(group.get(key) or 0.0) for key in ("initial_lr", "max_lr"))
 
 
 def _rate_is_up(group: dict[str, Any]) -> bool:
-    """Whether it is at half of `initial_lr` or more, where schedulers keep the full one."""
     rate = group.get("lr")
     # Adafactor's may be None, and reading a tensor's would take a sync in each step.
-    return not isinstance(rate, int | float) or 0 < 2 * rate >= group.get("initial_lr", 0)
+    return not isinstance(rate, int | float) or 0 < 2 * rate >= _full_rate(group)
 
 
-def _ready_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    groups = filter(_rate_is_up, optimizer.param_groups)
-    weights = [one for group in groups for one in group["params"] if one.grad is not None and one in upcast_from]
-    return weights[:: len(weights) // _TENSORS + 1]
-
-
-def _sample(weight: torch.Tensor) -> torch.Tensor:
-    # An odd stride does not stay in one column.
-    return weight.detach().flatten()[:: weight.numel() // _VALUES | 1]
-
-
-def _kept_and_whole(weight: torch.Tensor, before: torch.Tensor) -> list[torch.Tensor]:
-    """The rounded update's part along the true one, and the true one's square, as sums over all of `weight`."""
-    dtype, update = upcast_from[weight], _sample(weight) - before
-    start = before.to(dtype).float()
-    rounded = (start + update).to(dtype).float() - start
-    return [(one * update).sum() * weight.numel() / max(len(update), 1) for one in (rounded, update)]
+def _momentum(group: dict[str, Any]) -> float:
+    return float(next(iter(group.get("betas", ())), None) or group.get("momentum") or group.get("beta1") or 0.0)

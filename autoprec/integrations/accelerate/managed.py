@@ -20,6 +20,9 @@ from autoprec.runtime import master, registry
 from autoprec.runtime.trees import unwrap
 from autoprec.session.session import Session
 
+# Stock upcasts them too, under mixed precision.
+_SHARDED_IN_FP32 = "accelerate shards its weights in fp32"
+
 
 def following(config: AutoPrecConfig, mixed_precision: str | None) -> AutoPrecConfig:
     """`config` with `auto` replaced by the format that the stock arguments ask for."""
@@ -118,9 +121,9 @@ class ManagedAccelerator(Accelerator):
         ]
         with contextlib.ExitStack() as stack:
             for model in (one for one in args if isinstance(one, nn.Module)):
-                # DDP and FSDP fix the parameters' dtypes as they wrap.
-                master.upcast(model.parameters(), optimizers)
-                if self.distributed_type == DistributedType.FSDP and self.is_fsdp2:
+                shards = self.distributed_type == DistributedType.FSDP and self.is_fsdp2
+                master.upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * shards)
+                if shards:
                     stack.enter_context(_ties_kept(model))
             return super().prepare(*args, **kwargs)
 

@@ -111,8 +111,7 @@ class LoopDetector:
         if STATE_KEY in state_dict:
             from autoprec.runtime import master
 
-            # Its run had fp32 weights. torch would round the state to the dtype that they have now.
-            master.upcast(weights_of(optimizer).values(), [optimizer])
+            master.before_resuming(optimizer, state_dict)
         stock(optimizer, state_dict)
         if STATE_KEY in state_dict:
             self._script.add(optimizer, state_dict[STATE_KEY])

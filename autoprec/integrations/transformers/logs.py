@@ -23,8 +23,9 @@ class LogMixin(TrainerPart):
         if self.is_in_train and ("loss" in logs or "train_loss" in logs):
             session = self._bound_session()
             status = session.status
-            if (error := status.tally.since(self._tally_at_log).gradient_error) is not None:
-                logs["gradient_error"] = error
+            for name in ("gradient_error", "update_error"):
+                if (error := getattr(status.tally.since(self._tally_at_log), name)) is not None:
+                    logs[name] = error
             if "loss" in logs and "learning_rate" in logs:
                 logs["loss"] = _true_loss(logs["loss"], status.tally.since(self._tally_at_log))
                 self._tally_at_log = status.tally

@@ -1,0 +1,167 @@
+"""`PiecewiseUpdate`: the hooks through which an optimizer gives its 16-bit weights fp32's update."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from autoprec.runtime import extra_bits
+from autoprec.runtime.optimizers import MOMENTS, SQUARES, Family, family_of
+from autoprec.runtime.stored_weight import BITS_KEY, Piece, StoredWeight, update
+from autoprec.runtime.tensors import HALVES, local
+
+# An element takes some 20 bytes while it is updated, so a hundredth of them at once adds 0.2 bytes for each weight.
+_SHARE_AT_ONCE, _LEAST_AT_ONCE, _MOST_AT_ONCE = 100, 2**15, 2**24
+
+Watcher = Callable[[list[StoredWeight]], contextlib.AbstractContextManager[Any]]
+
+installed: weakref.WeakKeyDictionary[Optimizer, PiecewiseUpdate] = weakref.WeakKeyDictionary()
+
+
+class PiecewiseUpdate:
+    """`step` is still called once, and its hooks see every gradient before it and every weight after it.
+
+    The work is done in the closure, which an optimizer calls between the two. The step's own arithmetic then finds
+    gradients only on the fp32 weights.
+    """
+
+    def __init__(self, optimizer: Optimizer, family: Family) -> None:
+        # Surrounds each update.
+        self.watcher: Watcher = contextlib.nullcontext
+        self._family = family
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._loading: list[tuple[torch.Tensor, dict[str, Any]]] = []
+        # Loading replaces this mapping, also in an optimizer that runs no hooks then.
+        self._state: Any = None
+        after = optimizer.register_step_post_hook(self._after_step)
+        hooks: Any = after.hooks_dict_ref()
+        hooks.move_to_end(after.id, last=False)
+        self._handles = [
+            after,
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_load_state_dict_pre_hook(self._before_loading),
+            optimizer.register_load_state_dict_post_hook(self._after_loading, prepend=True),
+        ]
+
+    def remove(self, optimizer: Optimizer) -> None:
+        """The extra bits stay in the state, for a checkpoint or a later run."""
+        del installed[optimizer]
+        for handle in self._handles:
+            handle.remove()
+        # In fp16, Adam's second moment would be 0 and the next step would ruin the weights.
+        for _, state in () if self._family.quantized else _states(optimizer, [torch.bfloat16]):
+            state.update({key: value.bfloat16() for key, value in state.items() if _follows(key, value)})
+
+    def adopt_state(self, optimizer: Optimizer) -> bool:
+        """Bring a state that has been loaded, or that stock steps have made, into its formats. True if it is new."""
+        if optimizer.state is self._state:
+            return False
+        self._state = optimizer.state
+        for weight, state in _states(optimizer, HALVES):
+            if getattr(state.get("exp_avg_sq"), "dtype", None) is torch.float16 and "exp_avg" in state:
+                # In fp16 it has mostly become 0, and the update would be the first moment over epsilon.
+                state["exp_avg_sq"] = torch.maximum(state["exp_avg_sq"].bfloat16(), state["exp_avg"].bfloat16() ** 2)
+            for key in state.keys() & (MOMENTS | SQUARES):
+                state[key] = state[key] if state[key] is None else state[key].to_dense().bfloat16().contiguous()
+            if BITS_KEY in state:
+                state[BITS_KEY] = state[BITS_KEY].to(weight.device, torch.int8)
+                extra_bits.register(weight, state[BITS_KEY])
+        return True
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        given = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        @torch.compiler.disable
+        def closure() -> Any:
+            loss = given() if given else None
+            with torch.no_grad():
+                self._update(optimizer)
+            return loss
+
+        return args[:1], {**kwargs, "closure": closure}
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        hidden, self._hidden = self._hidden, []
+        for weight, gradient in hidden:
+            weight.grad = gradient
+
+    def _update(self, optimizer: Optimizer) -> None:
+        self.adopt_state(optimizer)
+        weights = [
+            StoredWeight(optimizer, self._family, (number, index))
+            for number, group in enumerate(optimizer.param_groups)
+            for index, weight in enumerate(group["params"])
+            if weight.dtype in HALVES and weight.grad is not None
+        ]
+        most = sum(local(one.weight).numel() for one in weights) // _SHARE_AT_ONCE
+        with self.watcher(weights):
+            for _, members in itertools.groupby(weights, lambda one: id(one.group)):
+                _update_group(members, min(max(most, _LEAST_AT_ONCE), _MOST_AT_ONCE))
+        self._hidden = [(one.weight, one.weight.grad) for one in weights]
+        for weight, _ in self._hidden:
+            weight.grad = None
+
+    def _before_loading(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """torch would cast each state to its weight's dtype, so those with extra bits go past it."""
+        self._loading, others = [], dict(state_dict["state"])
+        for key, weight in saved_weights(optimizer, state_dict):
+            if weight.dtype in HALVES and BITS_KEY in others.get(key, ()):
+                state = others[key]
+                own = {name: one for name, one in state.items() if name == BITS_KEY or _follows(name, one)}
+                self._loading.append((weight, own))
+                others[key] = {name: value for name, value in state.items() if name not in own}
+        state_dict["state"] = others
+
+    def _after_loading(self, optimizer: Optimizer) -> None:
+        loading, self._loading = self._loading, []
+        for weight, state in loading:
+            optimizer.state[weight].update({key: value.to(weight.device) for key, value in state.items()})
+        self.adopt_state(optimizer)
+
+
+def install(optimizer: Optimizer) -> bool:
+    """True unless it has the hooks already, or cannot update weights piece by piece."""
+    family = None if optimizer in installed else family_of(optimizer)
+    if family is not None:
+        installed[optimizer] = PiecewiseUpdate(optimizer, family)
+    return family is not None
+
+
+def saved_weights(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
+    """Each weight with its key in `state_dict`. If they do not match, the optimizer has its own error."""
+    for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=False):
+        yield from zip(saved["params"], group["params"], strict=False)
+
+
+def _update_group(weights: Iterable[StoredWeight], most: int) -> None:
+    pieces: list[Piece] = []
+
+    def flush() -> None:
+        if pieces:
+            update(pieces)
+        while pieces:
+            pieces[0].owner.store(pieces.pop(0))
+
+    size = 0
+    for weight in weights:
+        for span in weight.spans(most):
+            if (size := size + span.stop - span.start) > most:
+                flush()
+                size = span.stop - span.start
+            pieces.append(weight.load(span))
+    flush()
+
+
+def _states(optimizer: Optimizer, dtypes: Any) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
+    return ((weight, state) for weight, state in optimizer.state.items() if getattr(weight, "dtype", None) in dtypes)
+
+
+def _follows(key: str, value: Any) -> bool:
+    """Whether torch keeps this part of a state in the weight's dtype."""
+    return key != "step" and torch.is_tensor(value) and value.is_floating_point()
