@@ -112,9 +112,6 @@ class PeakBytes(TorchDispatchMode):
         super().__init__()
         self.now = self.peak = 0
         self._known: set[int] = set()
-        self.count(held)
-
-    def count(self, held: Iterable[torch.Tensor]) -> None:
         for tensor in held:
             self._note(tensor)
 

@@ -139,9 +139,8 @@ def accumulated_errors(model: nn.Module, losses: list[Loss]) -> dict[str, float]
 
 def peak_bytes(method: str, model: nn.Module, losses: list[Loss], rate: float, eight_bit: bool) -> float:
     """For each weight. autoprec's run holds its warm-up, and a later check against fp32."""
-    with PeakBytes() as memory:
-        run = Run(method, model, rate, eight_bit, verify_every=2)
-        memory.count(run.model.parameters())
+    run = Run(method, model, rate, eight_bit, verify_every=2)
+    with PeakBytes(run.model.parameters()) as memory:
         for loss in losses:
             run.backward(loss)
             run.update()

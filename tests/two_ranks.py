@@ -327,6 +327,56 @@ def a_helper_and_loss_code_overflow_on_one_rank(folder, sharded):
         engine.remove()
 
 
+def weights_in_bf16_train_on_both_ranks_and_resume(folder, sharded):
+    from torch.distributed.checkpoint import load, save
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def begin(kind=torch.optim.AdamW):
+        model = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1).bfloat16()
+        if sharded:
+            fully_shard(model.model.layers[0])
+        model = fully_shard(model) if sharded else torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = kind(model.parameters(), 1e-6)
+        return model, optimizer, AutoPrec(model, optimizer, {"dtype": "bf16"})
+
+    def values(model):
+        found = (weight.full_tensor() if sharded else weight for weight in model.parameters())
+        return torch.cat([weight.detach().float().flatten() for weight in found])
+
+    def train(model, engine, batches):
+        for batch in mine(batches):
+            engine.backward(lambda batch=batch: model(**batch).loss)
+            assert engine.step()
+        return values(model)
+
+    exact = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1).bfloat16().float()
+    start = torch.nn.utils.parameters_to_vector(exact.parameters()).detach()
+    adamw = torch.optim.AdamW(exact.parameters(), 1e-6)
+    for pair in zip(CALM[:12:2], CALM[1:12:2], strict=True):
+        sum(exact(**batch).loss / 2 for batch in pair).backward()
+        adamw.step()
+        adamw.zero_grad()
+    true = torch.nn.utils.parameters_to_vector(exact.parameters()).detach() - start
+    model, optimizer, engine = begin()
+    train(model, engine, CALM[:6])
+    save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)
+    state, end = engine.state_dict(), train(model, engine, CALM[6:12])
+    assert max(model.parameters(), key=torch.numel).dtype is torch.bfloat16
+    assert float((end - start) @ true / true.square().sum()) == pytest.approx(1, abs=0.08)
+    assert_agree(end.tolist())
+    if sharded:
+        model, optimizer, engine = begin()
+        saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        load(saved, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+        engine.load_state_dict(state)
+        assert torch.equal(train(model, engine, CALM[6:12]), end)
+    else:
+        # Its weights are upcast inside DDP.
+        model, _, engine = begin(torch.optim.Adamax)
+        assert_agree(train(model, engine, CALM[:6]).tolist())
+
+
 SCENARIOS = [
     one_rank_runs_out_of_memory_while_measuring,
     loop_with_an_overflow_on_one_rank,
@@ -340,6 +390,7 @@ SCENARIOS = [
     one_rank_meets_a_much_longer_input,
     one_rank_adds_a_hook_where_no_scale_is_expected,
     a_helper_and_loss_code_overflow_on_one_rank,
+    weights_in_bf16_train_on_both_ranks_and_resume,
 ]
 
 if __name__ == "__main__":

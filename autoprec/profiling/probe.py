@@ -23,7 +23,7 @@ from autoprec.profiling.meter import Meter
 from autoprec.profiling.nan_source import NanSource, NanTracer
 from autoprec.profiling.paging import Paging
 from autoprec.profiling.ranges import RangeRecorder
-from autoprec.profiling.sketch import distance, row_distances, sketch
+from autoprec.profiling.sketch import EarlySketch, distance, row_distances, sketch
 from autoprec.profiling.trace import Trace
 from autoprec.profiling.tracker import Tracker
 from autoprec.replay.snapshot import Snapshots
@@ -133,10 +133,11 @@ class Prober:
         """The `gradients` of a `reference` alone, in half its time."""
 
         def attempt(way: MemoryMode) -> torch.Tensor:
+            early = EarlySketch(self._trained(batch), lambda weight: None)
             with self._paging(way.offload), self._quietly(batch), self.in_fp32():
-                with way.running(self.models, Tracker()), InFp32():
+                with way.running(self.models, Tracker()), InFp32(), early.folding():
                     self._backward(batch, batch.run(), scale)
-                return sketch(self._trained(batch), self.ranks.device) / scale
+                return early.added_to(sketch(self._trained(batch), self.ranks.device)) / scale
 
         return self._ways.run(attempt)
 
@@ -242,14 +243,16 @@ class Prober:
 
     def _reference(self, batch: Batch, sensitivity: bool, way: MemoryMode) -> Reference:
         recorder, parameters = RangeRecorder(sensitivity), self._trained(batch)
+        early = EarlySketch(parameters, recorder.add_weight_gradient)
         with self._paging(way.offload), self._quietly(batch), self.in_fp32():
-            with way.running(self.models, recorder), recorder:
+            with way.running(self.models, recorder), recorder, early.folding():
                 outputs = batch.run()
                 recorder.in_forward = False
                 self._backward(batch, outputs, 1.0)
-            recorder.add_weight_gradients()
-            gradients = sketch(parameters, self.ranks.device)
-            missing = {index for index, weight in enumerate(parameters) if weight.grad is None}
+            for weight in parameters:
+                recorder.add_weight_gradient(weight)
+            gradients = early.added_to(sketch(parameters, self.ranks.device))
+            missing = {index for index, weight in enumerate(parameters) if weight.grad is None} - early.rows.keys()
             broken = recorder.stats.add(is_broken(outputs, self.ranks.device))
             spoilt = recorder.stats.add(~gradients.square().sum().isfinite())
             nonzero = recorder.stats.add(gradients.any())

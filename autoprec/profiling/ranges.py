@@ -38,7 +38,6 @@ class _Record:
     # Under reentrant checkpointing a module has a graph only when it runs again.
     ran_without_graph: bool = False
     ranges: dict[str, list[int]] = dataclasses.field(default_factory=dict)
-    weight_gradients: list[int] = dataclasses.field(default_factory=list)
     sensitivities: list[int] = dataclasses.field(default_factory=list)
 
 
@@ -53,6 +52,8 @@ class RangeRecorder(InFp32, Tracker):
         self._sensitivity = sensitivity
         self._records: dict[str, _Record] = {}
         self._sites: list[tuple[Site, int]] = []
+        # By the id of a weight.
+        self._weight_gradients: dict[int, list[int]] = {}
         # Under `device_map`, each device's backward pass has a thread of its own.
         self._thread = threading.local()
 
@@ -113,10 +114,12 @@ class RangeRecorder(InFp32, Tracker):
                 if source is not None and source.grad_fn is not None:
                     source.register_hook(functools.partial(self._on_gradient, call.name, "input_gradient", None))
 
-    def add_weight_gradients(self) -> None:
-        for record in self._records.values():
-            gradients = [local(w.grad) for w in record.module.parameters(recurse=False) if w.grad is not None]
-            record.weight_gradients = [self.stats.add_extent(g) for g in floats(gradients) if record.flops]
+    def add_weight_gradient(self, weight: torch.Tensor) -> None:
+        with self._aside():
+            tickets = [
+                self.stats.add_extent(one) for one in floats(None if weight.grad is None else local(weight.grad))
+            ]
+        self._weight_gradients.setdefault(id(weight), []).extend(tickets)
 
     def profile(self) -> Profile:
         """After the stats is settled."""
@@ -136,6 +139,7 @@ class RangeRecorder(InFp32, Tracker):
         }
         scores = [self.stats.value(ticket) for ticket in record.sensitivities]
         weights = list(record.module.parameters(recurse=False))
+        gradients = [one for weight in weights if record.flops for one in self._weight_gradients.get(id(weight), ())]
         trained = any(weight.requires_grad for weight in weights)
         return ModuleProfile(
             caller=record.caller,
@@ -146,7 +150,7 @@ class RangeRecorder(InFp32, Tracker):
             flops=record.flops,
             peaks=peaks,
             nonfinite=frozenset(nonfinite),
-            weight_gradient_peak=max((self.stats.extent(t).peak for t in record.weight_gradients), default=0.0),
+            weight_gradient_peak=max((self.stats.extent(t).peak for t in gradients), default=0.0),
             sensitivity=math.hypot(*(score for score in scores if math.isfinite(score))),
             **ranges,
         )

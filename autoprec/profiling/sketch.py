@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from autoprec.runtime.tensors import local
+from autoprec.planning.weight_storage import LEAST_LARGE
+from autoprec.runtime.tensors import HALVES, local
 
 # Prime, so that a bucket never lines up with a column of a weight matrix.
 _BUCKETS = 1021
-_ROWS_AT_ONCE = 2048
+_FEWEST_ROWS = 64
 
 
 @torch.no_grad()
@@ -24,17 +26,54 @@ def sketch(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Te
     rows = torch.zeros(len(parameters), _BUCKETS, dtype=torch.float32, device=device)
     for row, weight in zip(rows, parameters, strict=True):
         if weight.grad is not None:
-            gradient = weight.grad.to_dense() if weight.grad.is_sparse else local(weight.grad)
-            flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1)
-            count, rest = divmod(flat.numel(), _BUCKETS)
-            signs, table = _signs(count, flat.device), flat[: count * _BUCKETS].view(count, _BUCKETS)
-            # A 16-bit gradient is upcast a part at a time.
-            step = max(count, 1) if flat.dtype is torch.float32 else _ROWS_AT_ONCE
-            parts = zip(signs.split(step), table.split(step), strict=True)
-            folded = functools.reduce(torch.add, (some @ part.float() for some, part in parts))
-            folded[:rest] += flat[count * _BUCKETS :]
-            row.copy_(folded)
+            row.copy_(_folded(weight.grad))
     return rows
+
+
+class EarlySketch:
+    """Folds the gradient of each large 16-bit weight as it arrives, and frees it.
+
+    An fp32 pass makes each one in fp32 first. On top of all the others, that would be the run's peak.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor], listener: Callable[[torch.Tensor], None]) -> None:
+        """`listener` gets each such weight while it has its gradient."""
+        self._parameters, self._listener = parameters, listener
+        # By the index of a weight.
+        self.rows: dict[int, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def folding(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for index, weight in enumerate(self._parameters):
+                if weight.dtype in HALVES and weight.numel() >= LEAST_LARGE and not hasattr(weight, "to_local"):
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._fold, index)))
+            yield
+
+    def added_to(self, rows: torch.Tensor) -> torch.Tensor:
+        """`rows` is the `sketch` of the gradients that are left."""
+        for index, row in self.rows.items():
+            rows[index] += row.to(rows.device)
+        return rows
+
+    def _fold(self, index: int, weight: torch.Tensor) -> None:
+        if weight.grad is not None:
+            self._listener(weight)
+            self.rows[index], weight.grad = self.rows.get(index, 0) + _folded(weight.grad), None
+
+
+@torch.no_grad()
+def _folded(gradient: torch.Tensor) -> torch.Tensor:
+    gradient = gradient.to_dense() if gradient.is_sparse else local(gradient)
+    flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).reshape(-1)
+    count, rest = divmod(flat.numel(), _BUCKETS)
+    signs, table = _signs(count, flat.device), flat[: count * _BUCKETS].view(count, _BUCKETS)
+    # A 16-bit gradient is upcast a part at a time.
+    step = max(count, 1) if flat.dtype is torch.float32 else max(count // 16, _FEWEST_ROWS)
+    parts = zip(signs.split(step), table.split(step), strict=True)
+    folded = functools.reduce(torch.add, (some @ part.float() for some, part in parts))
+    folded[:rest] += flat[count * _BUCKETS :]
+    return folded
 
 
 def distance(found: torch.Tensor, expected: torch.Tensor) -> list[torch.Tensor]:

@@ -60,7 +60,8 @@ class Writes(TorchDispatchMode):
             for tensor in _tensors(value):
                 self._before_write(tensor)
         output = func(*args, **kwargs)
-        if makes_tensors:
+        # Below autograd, `to` arrives whole, and only may give an alias.
+        if makes_tensors or (func.overloadpacket is torch.ops.aten.to and storage_id(output) != storage_id(args[0])):
             self._new.update(map(storage_id, _tensors(output)))
         return output
 

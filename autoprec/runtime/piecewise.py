@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoprec.runtime import extra_bits
 from autoprec.runtime.optimizers import MOMENTS, SQUARES, Family, family_of
-from autoprec.runtime.stored_weight import BITS_KEY, Piece, StoredWeight, update
+from autoprec.runtime.stored_weight import BITS_KEY, Piece, StoredWeight, show_bits, update
 from autoprec.runtime.tensors import HALVES, local
 
-# An element takes some 20 bytes while it is updated, so a hundredth of them at once adds 0.2 bytes for each weight.
-_SHARE_AT_ONCE, _LEAST_AT_ONCE, _MOST_AT_ONCE = 100, 2**15, 2**24
+# An element takes 16 bytes or more while it is updated, so this share of them adds 0.13 bytes for each weight.
+_SHARE_AT_ONCE, _LEAST_AT_ONCE, _MOST_AT_ONCE = 128, 2**15, 2**24
 
 Watcher = Callable[[list[StoredWeight]], contextlib.AbstractContextManager[Any]]
 
@@ -71,7 +70,7 @@ class PiecewiseUpdate:
                 state[key] = state[key] if state[key] is None else state[key].to_dense().bfloat16().contiguous()
             if BITS_KEY in state:
                 state[BITS_KEY] = state[BITS_KEY].to(weight.device, torch.int8)
-                extra_bits.register(weight, state[BITS_KEY])
+                show_bits(weight, state)
         return True
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:

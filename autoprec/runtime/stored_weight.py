@@ -16,7 +16,9 @@ from autoprec.runtime.tensors import HALVES, local
 # autoprec's keys in a weight's optimizer state, where any checkpoint of the optimizer takes them along. The rate is the
 # learning rate at which the update was last measured.
 BITS_KEY, STEPS_KEY, RATE_KEY = OWN_KEYS = "autoprec_bits_v1", "autoprec_steps", "autoprec_rate"
-_SAMPLED_BLOCKS = 16
+_SAMPLED_BLOCKS = 8
+# Updates that are large enough for 8 extra bits have spread the weights over a rounding step by then.
+_SPREAD_AFTER = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,7 @@ class StoredWeight:
             self.state[BITS_KEY] = extra_bits.zeros(weight, 16 if hasattr(weight, "to_local") else 8)
         self.steps: int = self.state.setdefault(STEPS_KEY, 0)
         self.state.setdefault(RATE_KEY, 0.0)
-        extra_bits.register(weight, self.state[BITS_KEY])
+        show_bits(weight, self.state)
         self._high = local(weight.detach())
         self._gradient = weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
         # Each piece starts from this, though an earlier one has been stored.
@@ -87,7 +89,7 @@ class StoredWeight:
     def widen(self) -> None:
         if self.width == 8:
             self.state[BITS_KEY] = extra_bits.widened(self.state[BITS_KEY])
-            extra_bits.register(self.weight, self.state[BITS_KEY])
+            show_bits(self.weight, self.state)
 
     def values(self, span: Span, step: int | None = None) -> torch.Tensor:
         return extra_bits.join(span.of(self._high), span.of(extra_bits.words(self.state[BITS_KEY])), step)
@@ -116,6 +118,8 @@ class StoredWeight:
             elif key not in QUANTIZED:
                 state[key] = value
         state[STEPS_KEY] = self.steps + 1
+        if state[STEPS_KEY] == _SPREAD_AFTER:
+            show_bits(self.weight, state)
 
     def _piece(self, span: Span, step: int | None, state: dict[str, Any]) -> Piece:
         values = self._shaped(self.values(span, step))
@@ -154,6 +158,15 @@ def update(pieces: Sequence[Piece], **changes: Any) -> None:
     """Run the optimizer on pieces from one group, with `changes` to the group's settings."""
     first, settings = pieces[0].owner, {id(piece.values): piece.owner.settings for piece in pieces}
     optimizers.step_on(first.optimizer, {**first.group, **changes}, {one.values: one.state for one in pieces}, settings)
+
+
+def show_bits(weight: torch.Tensor, state: Mapping[str, Any]) -> None:
+    """Let fp32 passes and wide modules see the extra bits, so that the weight's rounding is checked and can be cured.
+
+    Until the weights have spread, rounding holds them all back alike. That passes by itself, and is worth no remedy.
+    """
+    if width_of(state) == 16 or state.get(STEPS_KEY, 0) >= _SPREAD_AFTER:
+        extra_bits.register(weight, state[BITS_KEY])
 
 
 def width_of(state: Mapping[str, Any]) -> int:

@@ -73,6 +73,9 @@ class MasterWeights:
         }
         master.upcast(reasons, optimizers)
         self.prepare()
+        updated = {optimizer for weight in self.kept for optimizer in holders.get(id(weight), ())}
+        for optimizer in (one for one in optimizers if one in piecewise.installed and one not in updated):
+            piecewise.installed[optimizer].remove(optimizer)
         if is_final:
             master.forget_loaded(self.kept)
         # A run that is resumed sums as it did before.

@@ -25,7 +25,7 @@ from autoprec.runtime.tensors import local, to_host
 from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
 
-_TENSORS, _VALUES, _SHADOWS = 32, 4096, 6
+_TENSORS, _VALUES, _SHADOWS = 32, 4096, 5
 # The share of the tolerance that the rounding of 8 extra bits may take.
 _MARGIN = 0.8
 
@@ -62,9 +62,11 @@ class UpdateChecks:
     def measuring(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
         """Surrounds `optimizer.step()`."""
         plan = self._context.tuner.plan
-        if (hooks := piecewise.installed.get(optimizer)) is not None and any(one.extra_bits for one in plan.storage):
+        if (hooks := piecewise.installed.get(optimizer)) is not None and self._masters.kept:
             return patched(hooks, "watcher", self._watching)
-        return self._of_upcast(optimizer) if plan.updates and plan.updates.kept is None else contextlib.nullcontext()
+        # A closure makes the run's first pass, and so fills in the plan, only within the step.
+        is_wanted = plan.updates.kept is None if plan.updates else not self._context.progress.steps
+        return self._of_upcast(optimizer) if is_wanted else contextlib.nullcontext()
 
     def start_over(self) -> None:
         """After a state has been loaded."""

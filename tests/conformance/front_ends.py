@@ -22,7 +22,7 @@ from autoprec.session.session import Session
 
 @dataclasses.dataclass
 class Job:
-    """What an adapter is asked to do, in fp16, with no clipping and a constant learning rate."""
+    """What an adapter is asked to do, with no clipping and a constant learning rate."""
 
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
@@ -35,6 +35,8 @@ class Job:
     # Write a checkpoint after this step, or with `resume_from` go on from the one in that job's folder.
     checkpoint_step: int | None = None
     resume_from: Path | None = None
+    # What the script asks for.
+    asks_for: str = "fp16"
 
     def steps(self):
         """This rank's batches for each step that is left, with the step's number."""
@@ -75,7 +77,7 @@ def accelerate_loop(job):
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
     accelerator = AutoPrecAccelerator(
-        mixed_precision="fp16",
+        mixed_precision=job.asks_for,
         cpu=True,
         gradient_accumulation_steps=job.accumulation,
         project_dir=job.folder,
@@ -116,6 +118,8 @@ def trainer(kind):
         args = arguments(
             job.folder,
             gradient_accumulation_steps=job.accumulation,
+            fp16=job.asks_for == "fp16",
+            bf16=job.asks_for == "bf16",
             max_grad_norm=0.0,
             lr_scheduler_type="constant",
             logging_steps=1000,
@@ -145,7 +149,8 @@ def autocast_loop(job):
         autoprec.enable(job.config)
         stack.callback(autoprec.disable)
         model = torch.nn.parallel.DistributedDataParallel(job.model) if dist.is_initialized() else job.model
-        autocast, scaler = torch.autocast("cpu", torch.float16), torch.amp.GradScaler("cpu")
+        autocast = torch.autocast("cpu", torch.float16 if job.asks_for == "fp16" else torch.bfloat16)
+        scaler = torch.amp.GradScaler("cpu", enabled=job.asks_for == "fp16")
         parts = (job.model, job.optimizer, scaler)
         if job.resume_from:
             saved = torch.load(job.resume_from / "checkpoint.pt")
@@ -223,7 +228,7 @@ def lightning(automatic):
             def __iter__(self):
                 yield from steps[module.current_epoch + 1]
 
-        module, plugin = Module(), autoprec.AutoPrecPrecision("16-mixed", job.config)
+        module, plugin = Module(), autoprec.AutoPrecPrecision(f"{job.asks_for.removeprefix('fp')}-mixed", job.config)
         trainer = L.Trainer(
             plugins=[plugin],
             accelerator="cpu",
