@@ -52,6 +52,7 @@ class AutoPrecConfig:
     max_consecutive_skips: int | str = "auto"
     verify_every: int | str | None = "auto"
     storage: str = "auto"
+    fuse: bool = True
 
     def __post_init__(self) -> None:
         checked = {
@@ -64,6 +65,7 @@ class AutoPrecConfig:
             "on_bad_batch": _choice(self.on_bad_batch, "on_bad_batch", {"skip": "skip", "raise": "raise"}),
             "max_consecutive_skips": _auto_or_whole(self.max_consecutive_skips, "max_consecutive_skips", least=1),
             "verify_every": _verify_every(self.verify_every),
+            "fuse": _choice(self.fuse, "fuse", _TRUTHS),
             "storage": _choice(_word(self.storage).removeprefix("torch."), "storage", _STORAGES),
         }
         if not (self.plan is None or isinstance(self.plan, str | os.PathLike) or hasattr(self.plan, "entries")):

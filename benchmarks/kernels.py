@@ -70,6 +70,7 @@ def tracing(weights: Iterable[torch.Tensor] = (), autoprec: bool = False) -> Ite
     recorder = _Recorder(weights)
     with (
         _attention_as_on_cuda(recorder, autoprec),
+        mock.patch.object(torch.nn.functional, "dropout", _dropout_as_on_cuda),
         mock.patch.object(torch.Tensor, "tolist", _with_a_sync(recorder, torch.Tensor.tolist)),
         torch.autograd.graph.saved_tensors_hooks(recorder.save, _same),
         recorder,
@@ -109,6 +110,13 @@ class _Recorder(TorchDispatchMode):
             yield
         finally:
             self._paused = False
+
+
+def _dropout_as_on_cuda(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """One kernel each way, and a mask of single bytes. A CPU draws, scales and multiplies one after the other."""
+    if inplace or not (training and 0 < p < 1):
+        return (torch.dropout_ if inplace else torch.dropout)(input, p, training)
+    return torch.native_dropout(input, p, True)[0]
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -157,6 +165,9 @@ def _traffic(func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:
     name = func.overloadpacket.__name__
     if name in _LOOKUPS:
         return _bytes(args[1:], output, output)
+    if name == "scatter_":
+        # It writes only the elements that its index names.
+        return _bytes(args[2:], args[2:])
     if name == "nll_loss_backward":
         return _bytes(output)
     written = output

@@ -27,6 +27,9 @@ without_autocast = torch._C._DisableAutocast
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 # Unlike torch.compiler.disable, this imports the compiler only at the first call.
 never_compiled: Any = torch._disable_dynamo
+_VMAP_MODES = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")).add(
+    torch._C.DispatchKey.FuncTorchVmapMode
+)
 
 
 def without_dispatch() -> Any:
@@ -86,6 +89,11 @@ def without_functorch() -> Any:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
     return temporarily_clear_interpreter_stack()
+
+
+def outside_vmap() -> Any:
+    """A block for tensors that are no batch, in which random numbers may be drawn though a batch of gradients runs."""
+    return torch._C._ExcludeDispatchKeyGuard(_VMAP_MODES)
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:
@@ -170,6 +178,20 @@ def gradient_hooks(weight: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]
 def has_backward_hooks(modules: Iterable[Any]) -> bool:
     everywhere = torch.nn.modules.module._global_backward_hooks or torch.nn.modules.module._global_backward_pre_hooks
     return bool(everywhere) or any(module._backward_hooks or module._backward_pre_hooks for module in modules)
+
+
+def has_hooks(modules: Iterable[Any]) -> bool:
+    """Whether a call of any of these would run a hook that is not autoprec's."""
+    every = torch.nn.modules.module
+    if every._global_forward_hooks or every._global_forward_pre_hooks:
+        return True
+    for module in modules:
+        if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+        for hook in module._forward_hooks.values():
+            if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("autoprec."):
+                return True
+    return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
 def on_custom_functions(listener: Callable[[Any], None]) -> patched:

@@ -30,8 +30,8 @@ class LossCode:
         self.is_faithful: bool | None = None
         # For messages: the batch that is being recorded, if the front end knows it.
         self.inputs: Mapping[str, Any] = {}
-        # The policies under which the recording's first call that trains was made.
-        self._policies: Mapping[str, Policy] | None = None
+        # The policies and fusions under which the recording's first call that trains was made.
+        self._policies: object = None
 
     @property
     def is_thorough(self) -> bool:
@@ -78,14 +78,15 @@ class LossCode:
             self.recorder.start(self.is_thorough, in_loss=trains)
         outputs = self.recorder.call(call, run, snapshots)
         if trains and self._policies is None:
-            self._policies, self.inputs = models.policies, self.inputs or call.inputs[1]
+            self._policies, self.inputs = (models.policies, models.precision.fusions), self.inputs or call.inputs[1]
         return outputs
 
     def stop(self) -> bool:
         """End the recording. True if the plan has changed in the middle of it."""
         self.recorder.stop()
+        models = self._context.models
         policies, self._policies, self.inputs = self._policies, None, {}
-        return policies is not None and policies != self._context.models.policies
+        return policies is not None and policies != (models.policies, models.precision.fusions)
 
     def _widen(self, reason: str, peak: float) -> None:
         entry = Entry(LOSS, Policy.FP32, "overflow", reason, {"peak": peak})

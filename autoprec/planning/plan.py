@@ -13,6 +13,7 @@ from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.files import read_json, write_atomically
 from autoprec.planning import summary
 from autoprec.planning.figures import percent
+from autoprec.planning.fusions import FUSIONS, Fusion
 from autoprec.planning.policy import EVERYWHERE, FORMATS, Policy, fast_format, width
 from autoprec.planning.weight_storage import Storage, Updates
 
@@ -24,7 +25,7 @@ PLAN_VERSION = 2
 _ABOUT_AS_FAST = 1.1
 _NOTICEABLE = 1.05
 # The keys that a saved plan has only if there is something to say.
-_OPTIONAL = ("measured", "updates", "storage", "update_error")
+_OPTIONAL = ("measured", "updates", "storage", "update_error", "fusions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Estimate:
     cost: float
     fp32_cost: float
     share_16bit: float
+    # The same as `cost`, without the plan's fusions. None if it has none, or no pass has run with them.
+    unfused_cost: float | None = None
 
     @property
     def fp32_is_as_fast(self) -> bool:
@@ -119,6 +122,12 @@ class Plan:
     storage: tuple[Storage, ...] = dataclasses.field(default=(), compare=False, repr=False)
     # How far the update of the weights that stay in 16 bits is from fp32's, with their extra bits.
     update_error: float | None = dataclasses.field(default=None, compare=False)
+    fusions: tuple[Fusion, ...] = ()
+
+    @property
+    def fused(self) -> tuple[str, ...]:
+        """The kinds of fusion that are on."""
+        return tuple(fusion.kind for fusion in self.fusions if fusion.dropped is None)
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -181,6 +190,8 @@ class Plan:
         """The saved form, described in docs/formats.md."""
         fields = dataclasses.asdict(self)
         layers = fields.pop("layers")
+        if self.estimate is not None and self.estimate.unfused_cost is None:
+            del fields["estimate"]["unfused_cost"]
         fields = {key: value for key, value in fields.items() if value not in (None, ()) or key not in _OPTIONAL}
         plain = {"version": PLAN_VERSION, **fields, "share_16bit": self.share_16bit, "layers": layers}
         result: dict[str, Any] = json.loads(json.dumps(plain))
@@ -209,6 +220,7 @@ class Plan:
                 estimate=_of_card(Estimate, data.get("estimate")),
                 measured=_of_card(Measured, data.get("measured")),
                 updates=_updates(data.get("updates")),
+                fusions=tuple(_fusion(one) for one in data.get("fusions", ())),
                 storage=tuple(_storage(one) for one in data.get("storage", ())),
                 update_error=None if data.get("update_error") is None else _finite(data["update_error"]),
                 unverified=None if data.get("unverified") is None else str(data["unverified"]),
@@ -269,7 +281,15 @@ def _entry(data: dict[str, Any]) -> Entry:
 def _of_card(kind: Any, data: dict[str, Any] | None) -> Any:
     if data is None:
         return None
-    return kind(str(data["card"]), *(_finite(data[field.name]) for field in dataclasses.fields(kind)[1:]))
+    names = (one.name for one in dataclasses.fields(kind)[1:] if one.default is not None or one.name in data)
+    return kind(str(data["card"]), *(_finite(data[name]) for name in names))
+
+
+def _fusion(data: dict[str, Any]) -> Fusion:
+    if data["kind"] not in FUSIONS:
+        raise ValueError(f"the fusion {data['kind']!r:.80} is not one of {', '.join(FUSIONS)}")
+    dropped = None if data.get("dropped") is None else str(data["dropped"])
+    return Fusion(data["kind"], int(_finite(data["modules"])), dropped)
 
 
 def _updates(data: dict[str, Any] | None) -> Updates | None:

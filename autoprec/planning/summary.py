@@ -91,8 +91,14 @@ def figure_lines(plan: Plan) -> list[str]:
         lines.append(f"gradient error against fp32: {percent(plan.gradient_error)}")
     if plan.unverified is not None:
         lines.append(f"not verified: {plan.unverified}")
-    lines += storage_lines(plan)
+    lines += [*fusion_lines(plan), *storage_lines(plan)]
     return lines + [str(figures) for figures in (plan.measured, plan.estimate) if figures is not None]
+
+
+def fusion_lines(plan: Plan) -> list[str]:
+    fused = ", ".join(str(fusion) for fusion in plan.fusions if fusion.dropped is None)
+    dropped = [f"not fused: {fusion}, as {fusion.dropped}" for fusion in plan.fusions if fusion.dropped is not None]
+    return [f"fused, to save time and memory: {fused}"] * bool(fused) + dropped
 
 
 def storage_lines(plan: Plan) -> list[str]:
@@ -151,7 +157,7 @@ def _fate_of_gradients(plan: Plan) -> tuple[str, bool] | None:
             f"would have been at risk: small gradients fade under its first loss scale of {number(STOCK_SCALE)}",
             False,
         )
-    return "would have been fine, so no module is changed", True
+    return "would have been fine, so no module needs another format", True
 
 
 def _peak(entry: Entry) -> float:

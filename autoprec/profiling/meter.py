@@ -105,7 +105,8 @@ class Meter(TorchDispatchMode):
         operands = list(floats(args[name in _SPARSE_READS or name.endswith("_like") or name.startswith("new_") :]))
         flops = product_flops(func, args, results[0]) if results else 0.0
         dtype = args[_LEFT.get(name, 0)].dtype if flops else None
-        tensors = [*operands, *results]
+        # This writes only a few elements.
+        tensors = operands[1:] if name == "scatter_" else [*operands, *results]
         if self._growth > 1:
             self._note_activations(operands, results, is_product=bool(flops))
         seconds, in_fp32 = self._add(tensors, flops, dtype, name, _groups(name, args))

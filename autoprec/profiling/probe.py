@@ -160,12 +160,13 @@ class Prober:
         scale: float,
         traced: bool,
         costs: Costs | None = None,
+        fusions: tuple[str, ...] = (),
     ) -> Trial:
         """`traced` notes the sites that run in fp16. With `costs`, the pass's kernels are added up too."""
         trace, raised = Trace(), None
         meter = Meter(costs, self.models.every_weight().values()) if costs else None
         try:
-            with self._quietly(batch), self.models.trying(policies, measuring=True):
+            with self._quietly(batch), self.models.trying(policies, measuring=True, fusions=fusions):
                 with meter.running() if meter else _NOTHING:
                     with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
                         outputs = batch.run()
@@ -209,7 +210,22 @@ class Prober:
 
     def faults(self, batch: Batch, profile: Profile, policies: Mapping[str, Policy]) -> list[Site]:
         """The forward sites that overflow under `policies`, with noise from the run's own kernels."""
-        return self._union(self._traced(batch, policies, Trace(profile), own_noise=True).faults())
+        found = self._union(self._traced(batch, policies, Trace(profile), own_noise=True).faults())
+        if found or not (fusions := self.models.precision.fusions):
+            return found
+        # An entry for such a module also takes its fusion off.
+        return self._union(self._traced(batch, policies, Trace(profile), own_noise=True, fusions=fusions).faults())
+
+    def seconds(self, batch: Batch, policies: Mapping[str, Policy], scale: float, fusions: tuple[str, ...]) -> float:
+        """How long a GPU takes for a pass that nothing watches. An earlier one has shown what has to be undone."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with self._quietly(batch, is_timed=True), self.models.trying(policies, fusions=fusions):
+            with torch.cuda.device(self.ranks.device):
+                start.record()
+                self._backward(batch, batch.run(), scale)
+                end.record()
+            end.synchronize()
+        return max(self.ranks.gather(float(start.elapsed_time(end)) / 1e3))
 
     def dry_run(self, batch: Batch) -> None:
         """Run `batch` forward under the plan that is in force, and leave no trace of it."""
@@ -280,10 +296,17 @@ class Prober:
         """For an fp32 pass on a full device. FSDP frees and refills its tensors' memory by itself."""
         return Paging().running() if (offload or self.fallbacks.offload) and not self.models.sharded else _NOTHING
 
-    def _traced(self, batch: Batch, policies: Mapping[str, Policy], trace: Trace, own_noise: bool = False) -> Trace:
+    def _traced(
+        self,
+        batch: Batch,
+        policies: Mapping[str, Policy],
+        trace: Trace,
+        own_noise: bool = False,
+        fusions: tuple[str, ...] = (),
+    ) -> Trace:
         # FSDP would wait for the backward pass of a graph. Elsewhere the loss may need one, as a penalty does.
         graph = torch.no_grad() if self.models.sharded else _NOTHING
-        trying = self.models.trying(policies, measuring=True)
+        trying = self.models.trying(policies, measuring=True, fusions=fusions)
         try:
             with self._quietly(batch, own_noise), trying, trace.tracking(self.models), graph, trace:
                 batch.run()
@@ -309,16 +332,18 @@ class Prober:
         return list(dict.fromkeys(site for found in self.ranks.gather(sites) for site in found))
 
     @contextlib.contextmanager
-    def _quietly(self, batch: Batch, own_noise: bool = False) -> Iterator[None]:
+    def _quietly(self, batch: Batch, own_noise: bool = False, is_timed: bool = False) -> Iterator[None]:
         """Nothing that `batch` does in here reaches the run, or compiles. An exception leaves it on every rank."""
         with contextlib.ExitStack() as stack:
             stack.push(self._reset_fsdp)
             stack.enter_context(failing_together(self.ranks))
             stack.enter_context(self.models.without_sync())
-            stack.enter_context(self.snapshots.watched(batch.run, batch.trains))
+            stack.enter_context(
+                self.snapshots.undone() if is_timed else self.snapshots.watched(batch.run, batch.trains)
+            )
             stack.enter_context(self.gradients.set_aside())
             stack.enter_context(without_hooks(self.gradients.weights))
-            stack.enter_context(_NOTHING if own_noise else alike_in_any_dtype())
+            stack.enter_context(_NOTHING if own_noise or is_timed else alike_in_any_dtype())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(dense_flex_attention())
             stack.enter_context(self.models.rehearsal())

@@ -9,7 +9,7 @@ from autoprec.planning.figures import number, percent
 from autoprec.planning.names import fold, role
 from autoprec.planning.plan import Entry, Layer, Plan
 from autoprec.planning.policy import FP16_MAX, Policy
-from autoprec.planning.summary import glossary, headline, storage_lines
+from autoprec.planning.summary import fusion_lines, glossary, headline, storage_lines
 from autoprec.reporting.charts import Bar, error_chart, loss_chart, range_chart, scale_chart
 from autoprec.reporting.findings import Diagnosis, Finding, InferenceFinding
 from autoprec.reporting.history import History
@@ -127,7 +127,7 @@ def _plan(plan: Plan) -> Iterator[Markup]:
     yield tag("p", f"{headline(plan)}.{error}")
     if plan.unverified is not None:
         yield tag("p", f"Not verified: {plan.unverified}", class_="note")
-    yield from (tag("p", f"{line[0].upper()}{line[1:]}.") for line in storage_lines(plan))
+    yield from (tag("p", f"{line[0].upper()}{line[1:]}.") for line in (*fusion_lines(plan), *storage_lines(plan)))
     if plan.measured is not None:
         yield tag("p", f"As {plan.measured}.")
     if plan.estimate is not None:

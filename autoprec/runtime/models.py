@@ -214,12 +214,18 @@ class Models:
         for model in self._everyone():
             self._install(model, briefly)
 
+    def fuse(self, kinds: tuple[str, ...]) -> None:
+        if kinds != self.precision.fusions:
+            self.precision = dataclasses.replace(self.precision, fusions=kinds)
+            self.apply(self.policies)
+
     @contextlib.contextmanager
     def trying(self, policies: Mapping[str, Policy], **changes: Any) -> Iterator[None]:
+        """`changes` are to the precision. Unless they name fusions, there are none."""
         before, precision = self.policies, self.precision
         self.trials += 1
         try:
-            self.precision = dataclasses.replace(precision, **changes)
+            self.precision = dataclasses.replace(precision, **{"fusions": (), **changes})
             self.apply(policies, briefly=True)
             # A plan on trial may bring another format than the one in force.
             with regions.conditions(self.precision) if policies else contextlib.nullcontext():
@@ -320,7 +326,7 @@ class Models:
         owner = self if self.precision.is_reference else next((run for run in runs if model in run._roles), None)
         precision = (owner or self).precision
         if auxiliaries and not precision.is_reference and (owner is None or owner._roles[model] is Role.AUXILIARY):
-            precision = auxiliaries[0].under(precision)
+            precision = dataclasses.replace(auxiliaries[0].under(precision), fusions=())
         policies: dict[nn.Module, Policy] = {}
         members = {*model.modules(), *(part for auxiliary in auxiliaries for part in auxiliary.parts.values())}
         for run in () if self.precision.is_reference else runs:

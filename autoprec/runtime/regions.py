@@ -7,6 +7,7 @@ run, bf16. `resolver` decides which modules need a region, and this file runs th
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,15 +15,16 @@ import torch
 from torch import nn
 
 from autoprec._compat.pickles import old_names_in
+from autoprec._compat.torch_private import has_hooks, is_transformed
 from autoprec.planning.policy import Policy
-from autoprec.runtime import casts, upcast
+from autoprec.runtime import casts, fusions, upcast
 from autoprec.runtime.arguments import WideArguments
 from autoprec.runtime.fused_attention import patched_attention
 from autoprec.runtime.linear import keep_trainable_layout, linear
 from autoprec.runtime.rehearsal import rehearsal
 from autoprec.runtime.resolver import RegionSpec, RunPrecision, around_foreign_forward, resolve
 from autoprec.runtime.rewrites import Rewrites
-from autoprec.runtime.tensors import DTYPES, HALVES, cast
+from autoprec.runtime.tensors import DTYPES, HALVES, cast, map_tensors
 from autoprec.runtime.tf32 import without_tf32
 from autoprec.runtime.wrapper import Wrapper, forward_slot
 
@@ -33,22 +35,31 @@ _REGION = "_autoprec_region"
 __getattr__ = old_names_in("runtime.regions")
 
 
+class _Unread(threading.local):
+    model: nn.Module | None = None
+
+
+_unread = _Unread()
+
+
 class Region(Wrapper):
     """Stands in for one module's forward, and runs it as `spec` says. Without a spec it passes calls through."""
 
     spec: RegionSpec | None = None
     # For an entry point: the modules inside it that have regions.
     inside: tuple[nn.Module, ...] = ()
+    # Whether a module that its fusion would skip has had hooks.
+    was_hooked = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spec, compiling = self.spec, torch.compiler.is_compiling()
         if spec is None:
             return self.call_inner(*args, **kwargs)
         if spec.keeps_dtype:
-            return _like(self.call_inner(*args, **kwargs), args[0] if args else None)
+            return _like(self._call(spec, args, kwargs), args[0] if args else None)
         if spec.follows_caller:
             # A compiler merges repeated casts by itself.
-            if args and not (spec.rewrites or compiling):
+            if args and not (spec.rewrites or spec.fused or compiling):
                 args = (casts.shared_cast(args[0], DTYPES[spec.policy]), *args[1:])
             return self._call(spec, args, kwargs)
         if spec.entry_point and not compiling:
@@ -73,7 +84,12 @@ class Region(Wrapper):
             upcast.swap_back(swapped)
         if wide is not None:
             wide.write_back()
+        if spec.fp32_outputs and spec.entry_point and self._is_unread():
+            return map_tensors(lambda one: cast(one, torch.float32) if one.ndim < 2 else one, output)
         return cast(output, torch.float32) if spec.fp32_outputs else output
+
+    def _is_unread(self) -> bool:
+        return not torch.compiler.is_compiling() and _unread.model is self.module and not has_hooks([self.module])
 
     def _compute(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
         if spec.product:
@@ -86,12 +102,20 @@ class Region(Wrapper):
 
     def _call(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
         if not spec.rewrites:
-            return self.call_inner(*args, **kwargs)
+            return self._own_arithmetic(spec, args, kwargs)
         # A trial's meter must see the call as the model makes it, and the compiler cannot trace a patch.
         is_trial = spec.precision.measuring and not spec.precision.is_reference
         patches = spec.only_attends and not (is_trial or torch.compiler.is_compiling())
         with patched_attention if patches else Rewrites(spec.attention):
-            return self.call_inner(*args, **kwargs)
+            return self._own_arithmetic(spec, args, kwargs)
+
+    def _own_arithmetic(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
+        # A compiler fuses by itself, and a transform or a tracer needs plain operations.
+        if spec.fused and not (torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing()):
+            (kind, form), dtype, device = spec.fused, DTYPES[spec.policy], spec.precision.device_type
+            if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is dtype:
+                return fusions.KINDS[kind].run(self, form, dtype, *args, **kwargs)
+        return self.call_inner(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -100,6 +124,16 @@ def conditions(precision: RunPrecision) -> Iterator[None]:
     exact = without_tf32(precision.device_type) if precision.has_fp32_modules else contextlib.nullcontext()
     with rehearsal(precision.device_type, DTYPES[precision.fast]), exact:
         yield
+
+
+@contextlib.contextmanager
+def only_loss_read(model: nn.Module) -> Iterator[None]:
+    """The caller drops all that `model` returns but its loss, so the logits need no fp32 copy."""
+    before, _unread.model = _unread.model, model
+    try:
+        yield
+    finally:
+        _unread.model = before
 
 
 def autocast(precision: RunPrecision, policy: Policy) -> torch.autocast:
@@ -192,3 +226,9 @@ def _like(output: Any, inputs: Any) -> Any:
 
 def _checkpoints_itself(module: nn.Module) -> bool:
     return getattr(module, "gradient_checkpointing", False) is True and not hasattr(type(module), "main_input_name")
+
+
+def fused_in(model: nn.Module) -> list[str]:
+    """The kind of each fusion on `model`."""
+    found = (vars(module).get(_REGION) for module in model.modules())
+    return [region.spec.fused[0] for region in found if region and region.spec and region.spec.fused]

@@ -18,6 +18,7 @@ import torch
 
 from autoprec._compat.torch_private import without_fused_encoders
 from autoprec.runtime.autocast_rules import WITHOUT_RULE, cuda_rules, mixed_norms, operators
+from autoprec.runtime.kernels import add_rms_norm_backward, rms_norm
 from autoprec.runtime.tensors import HALVES, cast
 
 PRODUCTS = """mm mm.out addmm addmm.out addmm_ bmm baddbmm convolution convolution_backward
@@ -70,6 +71,8 @@ def _either_format(library: torch.library.Library) -> None:
         library.impl(operator, functools.partial(_product, operator, native), "CPU", with_keyset=True)
     for operator in operators(WITHOUT_RULE):
         library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
+    library.impl("_fused_rms_norm", rms_norm, "CPU")
+    add_rms_norm_backward()
 
 
 @functools.cache

@@ -12,13 +12,13 @@ from torch import nn
 from autoprec._compat.pickles import Pickled, current_region_fields
 from autoprec.planning.policy import Policy
 from autoprec.planning.remedies import PRODUCTS, REMEDIES, operand_format
-from autoprec.runtime import upcast
+from autoprec.runtime import fusions, upcast
 from autoprec.runtime.casts import sharing_inputs
 from autoprec.runtime.linear import is_quantized, linear_kind
 from autoprec.runtime.master import upcast_from
 from autoprec.runtime.rewrites import calls_attention, holds_experts, imports_attention
 from autoprec.runtime.tensors import DTYPES, HALVES
-from autoprec.runtime.wrapper import Wrapper, class_forward, forward_slot
+from autoprec.runtime.wrapper import class_forward, has_own_forward
 
 _COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 # A wide module sees its children's weights in fp32, as it may use them or cast to their dtype.
@@ -40,6 +40,8 @@ class RunPrecision(Pickled):
     requested: Policy | None = None
     # Whether a 16-bit run's plan has any module multiply in fp32, as the reflection of centred keys does too.
     has_fp32_modules: bool = False
+    # The kinds of fusion that are in force.
+    fusions: tuple[str, ...] = ()
 
     @property
     def is_reference(self) -> bool:
@@ -75,6 +77,8 @@ class RegionSpec(Pickled):
     # For a norm whose weights were upcast, among layers that train in 16 bits: its result has its input's dtype, as it
     # has in stock. Otherwise each layer that reads it would make and keep a cast of its own.
     keeps_dtype: bool = False
+    # What replaces the module's own arithmetic.
+    fused: fusions.Fused | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(current_region_fields(state))
@@ -90,9 +94,11 @@ def resolve(
 
 
 def around_foreign_forward(spec: RegionSpec, module: nn.Module) -> RegionSpec:
-    """`spec` for a module whose `forward` has been replaced. autoprec's product would skip the new one."""
-    if spec.product is None or _has_own_forward(module):
+    """`spec` for a module whose `forward` has been replaced. autoprec's product or fusion would skip the new one."""
+    if has_own_forward(module):
         return spec
+    if spec.product is None:
+        return dataclasses.replace(spec, fused=None)
     changes: dict[str, Any] = {"policy": Policy.FP32, "wide": True, "fp32_outputs": True, "weights": _shown(module)}
     return dataclasses.replace(spec, product=None, **changes)
 
@@ -114,7 +120,7 @@ class _Resolver:
     def visit(self, module: nn.Module, outer: Policy, root: bool = False) -> None:
         """Resolve `module`, whose caller multiplies in the format `outer`, and all inside it."""
         fast = self.precision.fast
-        kind = linear_kind(module) if _has_own_forward(module) else None
+        kind = linear_kind(module) if has_own_forward(module) else None
         policy = self._policy(module, kind, outer)
         product = kind if self._needs_own_product(module, kind, policy) else None
         wide = product is None and (policy is not fast or fast is Policy.FP32)
@@ -143,10 +149,13 @@ class _Resolver:
             self.specs[module] = self._following(**rewriting)
         elif self.trains_halves and not wide and _is_upcast_norm(module):
             self.specs[module] = self._following(keeps_dtype=True)
+        may_fuse = self.precision.fusions and not wide and has_own_forward(module)
+        if may_fuse and (fused := fusions.find(module, self.precision.fusions, self.policies)):
+            self.specs[module] = dataclasses.replace(self.specs.get(module) or self._following(), fused=fused)
         for child in _children(module):
             self.visit(child, operand_format(policy, fast))
         for layer in sharing_inputs(module) if fast is not Policy.FP32 else ():
-            if layer not in self.specs and _has_own_forward(layer):
+            if layer not in self.specs and has_own_forward(layer):
                 self.specs[layer] = self._following()
 
     def _following(self, **rewriting: Any) -> RegionSpec:
@@ -206,14 +215,6 @@ def _children(module: nn.Module) -> Iterator[nn.Module]:
             yield from _children(child)
         else:
             yield child
-
-
-def _has_own_forward(module: nn.Module) -> bool:
-    """Whether calling `module` still ends in its class's forward."""
-    forward = vars(module).get(forward_slot(module))
-    while isinstance(forward, Wrapper):
-        forward = forward.inner
-    return forward is None or getattr(forward, "__func__", None) is class_forward(module)
 
 
 def _slots(*modules: nn.Module) -> tuple[upcast.Slot, ...]:

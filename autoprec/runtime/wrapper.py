@@ -101,3 +101,11 @@ class Wrapper(Pickled):
     @property
     def __name__(self) -> str:
         return self.method
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether calling `module` still ends in its class's forward."""
+    forward = vars(module).get(forward_slot(module))
+    while isinstance(forward, Wrapper):
+        forward = forward.inner
+    return forward is None or getattr(forward, "__func__", None) is class_forward(module)

@@ -155,7 +155,7 @@ class RecordedLoss:
                 verifier.cannot_verify(causes.NOT_REPRODUCED, record.kind)
 
     def _conditions(self) -> object:
-        return self._context.tuner.plan.policies, self._context.scale.get_scale(), self._audit.repairs
+        return self._context.conditions, self._audit.repairs
 
     def _summary(self, tape: Tape) -> tuple[torch.Tensor, torch.Tensor]:
         """The tape's loss, and a sketch of its true gradients."""

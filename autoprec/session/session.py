@@ -129,6 +129,8 @@ class Session:
         # them in 16 bits.
         self._checked_weights: int | None = None
         self._checked_halves = 0
+        # The ids of the optimizers that have stepped since all last had.
+        self._stepped: set[int] = set()
         self._finder.on_call, self._models.owner = self._calls.notice, self
         registry.register(self._models)
         if expects_training:
@@ -205,6 +207,8 @@ class Session:
         self._auxiliaries.refresh()
         self._place(self.plan, training)
         models.apply(self.plan.policies)
+        if not self._step.begun:
+            models.fuse(self.plan.fused if self._gradients.optimizers else ())
         plan_saving.put_savers_on(models, saved_plan or self._tuner)
         self._checked_weights = None
 
@@ -412,6 +416,7 @@ class Session:
                 journal.save_plan(self.plan)
         progress.count(outcome)
         self._finder.count_step()
+        self._fuse_between_rounds(step)
         if outcome.applied:
             self._scale.count_good_step()
         if progress.has_failed(self.config.max_consecutive_skips):
@@ -457,11 +462,19 @@ class Session:
                 raise
             return self._warm_up_anew(source, error)
         self._models.apply(self.plan.policies)
+        self._models.fuse(self.plan.fused if self._gradients.optimizers else ())
         self._tuner.progress, self._scale.scaling = progress, self.plan.needs_scale and not progress.unscaled
         self._scale.load_state_dict(scale)
         self._count_from(progress.steps)
         if not strict:
             self.journal.once("resume", f"resuming after step {progress.steps} with the saved plan.")
+
+    def _fuse_between_rounds(self, step: Step) -> None:
+        """Until each optimizer has had its step, a graph may be waiting whose checkpoints must repeat as they ran."""
+        self._stepped.update(map(id, step.updated))
+        if self._stepped.issuperset(map(id, self._gradients.optimizers)):
+            self._stepped.clear()
+            self._models.fuse(self.plan.fused)
 
     def _update_through(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
         """Each evaluation is checked before the optimizer sees it. Only the first can cost the step: a line search

@@ -85,6 +85,10 @@ class Trials:
         self._costs = dataclasses.replace(costs, card=prober.ranks.gather(costs.card)[0])
 
     @property
+    def prober(self) -> Prober:
+        return self._prober
+
+    @property
     def profile(self) -> Profile:
         return self._reference.profile
 
@@ -174,6 +178,22 @@ class Trials:
         found = self._search(fit, profile, tolerance, budget - len(errors), count)
         # The ranking has not foreseen this error, as when a module without products casts a value down.
         return found if found.error <= tolerance else self._isolating_error(fit, tolerance, on_trial) or found
+
+    def fused(self, fit: Fit, kinds: tuple[str, ...], estimates: bool) -> Fit:
+        """`fit`, as its batch fares with these fusions. Its plan does not name them yet."""
+        costs = self._costs if estimates else None
+        trial = self._prober.trial(self._batch, self._reference, fit.plan.policies, fit.scale, False, costs, kinds)
+        plan, known = self._estimated(fit.plan, trial.usage, fit.stock_seconds), fit.plan.estimate
+        if estimates and known and plan.estimate:
+            # A run in fp32 has no fusions.
+            estimate = dataclasses.replace(
+                known, cost=plan.estimate.cost, unfused_cost=known.unfused_cost or known.cost
+            )
+            plan = dataclasses.replace(plan, estimate=estimate)
+        return dataclasses.replace(fit, plan=plan, error=trial.error, trial=trial)
+
+    def seconds(self, fit: Fit, kinds: tuple[str, ...]) -> float:
+        return self._prober.seconds(self._batch, fit.plan.policies, fit.scale, kinds)
 
     def _with_noise(self, trial: Trial | None) -> list[Part]:
         gradients = trial.gradients if trial else None
@@ -274,7 +294,7 @@ class Trials:
         if usage is None:
             return 0.0
         if plan.estimate and plan.estimate.cost:
-            return (usage.seconds + self._checking_seconds(plan)) / plan.estimate.cost
+            return (usage.seconds + self._checking_seconds(plan)) / (plan.estimate.unfused_cost or plan.estimate.cost)
         return self._costs.stock_seconds(usage, plan.policies, plan.fast)
 
     def _estimated(self, plan: Plan, usage: Usage | None, stock: float) -> Plan:

@@ -28,6 +28,7 @@ from autoprec.runtime.auxiliary import AuxiliaryModel
 from autoprec.runtime.linear import linear_kind
 from autoprec.storage.journal import Journal
 from autoprec.tuning import causes
+from autoprec.tuning.fusing import with_fusions
 from autoprec.tuning.trials import ISOLATING_TRIALS, Fit, Trials
 
 # Trials for one search, and for all searches of a warm-up.
@@ -185,7 +186,10 @@ class Tuner:
             plan = dataclasses.replace(plan, entries=tuple(named.get(entry.module, entry) for entry in plan.entries))
         # The ranges that one rank has seen alone are part of the plan too.
         self.diverged |= not prober.ranks.together and plan != self.plan
+        self._tell_of_dropped(plan)
         self.plan = plan
+        # A new fusion waits for the end of the step.
+        prober.models.fuse(tuple(kind for kind in prober.models.precision.fusions if kind in plan.fused))
         if plan.policies != prober.models.policies:
             prober.models.apply(plan.policies)
         if not added:
@@ -198,6 +202,13 @@ class Tuner:
             modules = [entry.module for entry in added]
             self._journal.note("plan_change", f"step {self._journal.step}: widened{lines}", modules=modules)
             self._journal.save_plan(plan)
+
+    def _tell_of_dropped(self, plan: Plan) -> None:
+        for fusion in () if self.progress.warmup_left else plan.fusions:
+            if fusion.dropped and fusion.kind in self.plan.fused:
+                self._journal.note(
+                    "fusion", f"step {self._journal.step}: no longer fused: {fusion}, as {fusion.dropped}."
+                )
 
     def join(self, prober: Prober) -> None:
         """Give every rank the widest of their plans."""
@@ -274,6 +285,7 @@ class Tuner:
         self, trials: Trials, fit: Fit, tolerance: float, caveat: str | None, is_new: bool
     ) -> tuple[Fit, Verification]:
         """Search if the error of `fit`, or of a part, is too large. Returns how the batch fares in the end."""
+        prober = trials.prober
         if self._calls_for_search(fit.error, tolerance, trials.profile, is_new):
             if (noise := trials.noise[0]) > min(tolerance, fit.error) / 2:
                 reason = (
@@ -286,6 +298,8 @@ class Tuner:
         # Where the whole is out of reach, so are its parts.
         if fit.error <= tolerance or not self.progress.out_of_reach:
             fit = self._judge_parts(trials, fit, part_limit(tolerance))
+        if self._config.fuse and prober.gradients.optimizers and math.isfinite(fit.error):
+            fit = with_fusions(trials, fit, prober.models, tolerance)
         if fit.plan.fast is not self.plan.fast:
             self._go_over_to_fp16(fit)
         return fit, Verification(fit.error, caveat)

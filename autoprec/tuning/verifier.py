@@ -109,7 +109,7 @@ class Verifier:
         True if they have to run again, since the plan or the loss scale has changed.
         """
         context, progress = self._context, self._context.progress
-        before = context.tuner.plan.policies, context.scale.get_scale()
+        before = context.conditions
         sizes = context.ranks.gather(largest(batch.sizes for batch, _ in passes) if passes else None)
         merged = largest(filter(None, sizes))
         if (self.is_longer(merged) or self._has_lost_scale) and None not in sizes:
@@ -119,7 +119,7 @@ class Verifier:
                 self.verify(batch, _CAUGHT_UP)
         if not progress.warmup_left:
             progress.sizes = {**merged, **progress.sizes}
-        return before != (context.tuner.plan.policies, context.scale.get_scale())
+        return before != context.conditions
 
     def watch_backward_code(self) -> contextlib.ExitStack:
         """Until the result is closed."""

@@ -225,7 +225,8 @@ def test_after_remove_the_model_and_the_optimizer_run_as_in_stock():
     steps(engine, model, BATCHES[:2])
     assert model.model.norm(torch.ones(1, 128, dtype=torch.bfloat16)).dtype is torch.bfloat16
     engine.remove()
-    assert not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_load_state_dict_pre_hooks)
+    assert not optimizer._optimizer_step_pre_hooks
+    assert not optimizer._optimizer_load_state_dict_pre_hooks
     loss_of(model, BATCHES[2]).backward()
     optimizer.step()
     loss_of(model.float(), BATCHES[3]).backward()

@@ -55,6 +55,8 @@ def install() -> None:
     for op in (aten._fft_r2c, aten._fft_c2c, aten._fft_c2r):
         implement(op.default, functools.partial(_fft, op))
     implement(aten.histc.default, _histogram)
+    implement(aten._fused_rms_norm.default, _rms_norm)
+    implement(aten._fused_rms_norm_backward.default, _rms_norm_backward)
     if CARD.capability == (9, 0):
         fused = _kernel(aten._grouped_mm.default, aten._grouped_mm)
         ATEN.impl("_grouped_mm", functools.partial(_grouped_product, fused), "CUDA")
@@ -89,6 +91,17 @@ def _use_cpu_kernel(name: str) -> None:
     base, _, overload = name.partition(".")
     is_view = getattr(getattr(aten, base), overload or "default").is_view
     native().register_kernel(b"aten", name.encode(), Trait.VIEW if is_view else _TRAITS.get(base, Trait.NONE))
+
+
+def _rms_norm(inputs: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
+    wide = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+    squares = wide.square().mean(list(range(-len(shape), 0)), keepdim=True)
+    factors = (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (wide * factors * (1 if weight is None else weight)).to(inputs.dtype).contiguous(), factors
+
+
+def _rms_norm_backward(*arguments: object) -> tuple[Tensor, Tensor]:
+    return torch._decomp.decompositions._fused_rms_norm_backward(*arguments)
 
 
 def _softmax(op: Callable, scores: Tensor, dim: int, half_to_float: bool) -> Tensor:

@@ -11,7 +11,9 @@ from torch import nn
 from transformers import Trainer
 
 from autoprec._compat.patching import intercepted, patched
+from autoprec.runtime.regions import only_loss_read
 from autoprec.runtime.tensors import copied
+from autoprec.runtime.trees import unwrap
 from autoprec.session.session import Batch, Session
 
 _LIBRARIES = ("transformers.", "trl.", "autoprec.")
@@ -91,7 +93,7 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
         outputs: list[Any] = []
 
         def compute() -> Any:
-            with patched(trainer, "_computing_loss", True):
+            with patched(trainer, "_computing_loss", True), _sparing_outputs(trainer, model, args, kwargs):
                 # A copy, as `compute_loss` may pop the labels, or change a tensor in place.
                 result = compute_loss(model, copied(inputs), *args, **kwargs)
             if not (isinstance(result, tuple) and torch.is_grad_enabled()):
@@ -106,3 +108,10 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
 
     with patched(trainer, "compute_loss", intercept):
         yield
+
+
+def _sparing_outputs(trainer: Any, model: nn.Module, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    """Trainer's own `compute_loss` takes the model's loss and drops the rest."""
+    is_own = type(trainer).compute_loss is Trainer.compute_loss and not (args or kwargs.get("return_outputs"))
+    is_unread = is_own and trainer.label_smoother is None and trainer.compute_loss_func is None
+    return only_loss_read(unwrap(model)) if is_unread else contextlib.nullcontext()

@@ -1,0 +1,135 @@
+"""Finding out what a module computes, by running a copy of it on a few made-up numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autoprec._compat.torch_private import (
+    TorchDispatchMode,
+    function_modes,
+    has_hooks,
+    is_batch_of_gradients,
+    is_transformed,
+    set_function_modes,
+    without_autocast,
+    without_dispatch_modes,
+)
+from autoprec.runtime.wrapper import class_forward
+
+_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF", "DELETE_", "IMPORT_", "MAKE_FUNCTION")
+_TORCH = (torch, torch.Tensor, nn, F)
+_MOST_KNOWN = 1024
+
+
+def by_settings(probe: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]:
+    """Probe once for modules that are alike, and only those whose code does nothing but call torch and its layers."""
+    known: dict[Any, Any] = {}
+
+    @functools.wraps(probe)
+    def find(module: nn.Module) -> Any:
+        key = _settings(module), *((name, _settings(child)) for name, child in module.named_children())
+        if key not in known:
+            if len(known) > _MOST_KNOWN:
+                known.clear()
+            known[key] = None
+            # It may take other arguments, or need a GPU.
+            with contextlib.suppress(Exception), undisturbed():
+                known[key] = probe(module) if only_computes(module, class_forward(module)) else None
+        return known[key]
+
+    return find
+
+
+def only_computes(module: nn.Module, function: Any) -> bool:
+    """Whether nothing would be missed if `function`, a method of `module`, were not called, such as a counter."""
+    if type(function) is not types.FunctionType or function.__code__.co_freevars:
+        return False
+    for step in dis.get_instructions(function):
+        if step.opname.startswith(_EFFECTS):
+            return False
+        if step.opname == "LOAD_GLOBAL" and not any(function.__globals__.get(step.argval) is one for one in _TORCH):
+            return False
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not _is_harmless(module, step.argval):
+            return False
+    return True
+
+
+def operations_of(module: nn.Module, inputs: torch.Tensor, **members: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    """The result of a copy of `module` that has these `members`, and its operations with their keywords.
+
+    They must be the same in training and in evaluation.
+    """
+    found = []
+    for training in (True, False):
+        copy = object.__new__(type(module))
+        vars(copy).update(vars(module), training=training, **members)
+        with _Operations() as operations:
+            result = class_forward(module)(copy, inputs)
+        found.append(operations.seen)
+    if found[0] != found[1]:
+        raise ValueError("it computes something else in training")
+    return result, found[0]
+
+
+def is_watched(region: Any, modules: Iterable[nn.Module]) -> bool:
+    """Whether anyone has had hooks on these. A checkpoint must repeat a pass as it was, after they are gone too."""
+    if not region.was_hooked and has_hooks(modules):
+        region.was_hooked = True
+    return bool(region.was_hooked)
+
+
+def needs_plain_backward(gradient: torch.Tensor) -> bool:
+    """Whether a graph is being built for a second derivative, or `gradient` stands for a batch of them."""
+    return torch.is_grad_enabled() or is_batch_of_gradients(gradient) or is_transformed()
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[str, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.append((func.overloadpacket.__name__, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """No mode of a pass that is under way sees these operations, or changes them."""
+    modes = function_modes()
+    set_function_modes([])
+    try:
+        with without_dispatch_modes(), without_autocast(), torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        set_function_modes(modes)
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    plain = [(name, one) for name, one in vars(module).items() if isinstance(one, bool | int | float | str | None)]
+    callables = [(name, id(one)) for name, one in vars(module).items() if inspect.isroutine(one)]
+    own = (setting for setting in (*plain, *callables) if setting[0] not in ("training", "layer_idx"))
+    return type(module), class_forward(module), *own, *module._parameters, *module._buffers
+
+
+def _is_harmless(module: nn.Module, name: str) -> bool:
+    """Whether an attribute of this name is a layer, a setting, a method that only computes, or one of torch's."""
+    if name in module._modules or name in module._parameters:
+        return True
+    if name in vars(module):
+        value = getattr(vars(module)[name], "func", vars(module)[name])
+        is_torchs = inspect.isroutine(value) and str(value.__module__).partition(".")[0] == "torch"
+        return is_torchs or isinstance(value, bool | int | float | str | tuple | None)
+    if not hasattr(nn.Module, name) and hasattr(type(module), name):
+        return only_computes(module, getattr(type(module), name))
+    return any(hasattr(one, name) for one in _TORCH)
