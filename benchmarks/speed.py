@@ -29,6 +29,7 @@ WORKLOADS = {
     "lora": Workload(RANDOM, "fp16", rows=2, length=64, layers=2, width=2048),
     "mixtral": Workload("random-mixtral", length=64, layers=2),
     "mixtral-bf16": Workload("random-mixtral", dtype="bf16", length=64, layers=2),
+    "mixtral-wide-bf16": Workload("random-mixtral", dtype="bf16", length=64, layers=2, width=512),
     "phimoe": Workload("random-phimoe", length=64, layers=2),
 }
 

@@ -19,6 +19,7 @@ import transformers as tf
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import ProjectConfiguration
+from conformance.front_ends import FRONT_ENDS, Job
 from conformance.user_code import Script
 from loops import errors, exact_steps, loop, outside_loss, own_loss, whole
 from mechanisms import Positional, rows, squared_error
@@ -372,6 +373,13 @@ def weights_in_bf16_train_on_both_ranks_and_resume(folder, sharded):
         engine.load_state_dict(state)
         assert torch.equal(train(model, engine, CALM[6:12]), end)
     else:
+        for name in ("trainer", "accelerate", "autocast loop"):
+            model = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1).bfloat16()
+            optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
+            job = Job(model, optimizer, CALM[:12], 1, [], {}, folder / name, asks_for="bf16")
+            FRONT_ENDS[name].run(job)[0].remove()
+            assert float((values(model) - start) @ true / true.square().sum()) == pytest.approx(1, abs=0.08), name
+            assert_agree(values(model).tolist())
         # Its weights are upcast inside DDP.
         model, _, engine = begin(torch.optim.Adamax)
         assert_agree(train(model, engine, CALM[:6]).tolist())

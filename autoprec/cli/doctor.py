@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
 
     # Some models and libraries print, and stdout is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
-        diagnosis = _diagnose(options.model, options.data)
+        diagnosis = _diagnose(options.model, options.data, options.learning_rate)
     print(json.dumps(diagnosis.to_dict(), indent=1) if options.json else diagnosis_text(diagnosis), flush=True)
 
     for finding in diagnosis.findings:
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _diagnose(name: str, data: str | None) -> Diagnosis:
+def _diagnose(name: str, data: str | None, learning_rate: float) -> Diagnosis:
     from autoprec.doctor.sample import UserData
     from autoprec.doctor.text import BUILT_IN
 
@@ -51,7 +51,14 @@ def _diagnose(name: str, data: str | None) -> Diagnosis:
 
     from autoprec.doctor.diagnosis import diagnose
 
-    return diagnose(name, rows)
+    return diagnose(name, rows, learning_rate)
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-12 <= float(text) <= 10:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a learning rate. Give a number from 1e-12 to 10, such as 2e-5.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("model", metavar="MODEL", help="a Hub name, or the folder of a model, an adapter or a run")
     parser.add_argument("--data", metavar="FILE", help="measure on its first rows, images or recordings")
+    parser.add_argument(
+        "--learning-rate", "--lr", type=_rate, default=1e-5, metavar="RATE", help="for bf16 weights (default: 1e-5)"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--save-plans", metavar="DIR", help="write the plans there, as fp16.json and bf16.json")
     parser.add_argument("--html", metavar="FILE", help="also write the result as one page, with charts")

@@ -19,11 +19,12 @@ from autoprec.doctor.loading import CPU, check_memory, count_weights, load_train
 from autoprec.doctor.media import AUDIO, IMAGE
 from autoprec.doctor.sample import Row, UserData, rows_of
 from autoprec.doctor.source import Source, find_source
+from autoprec.doctor.storage import STOCK_BYTES, check_storage
 from autoprec.doctor.text import BUILT_IN
 from autoprec.doctor.unrounded import outputs
 from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
-from autoprec.reporting.findings import Diagnosis, InferenceFinding
+from autoprec.reporting.findings import Diagnosis, InferenceFinding, cards_for
 from autoprec.runtime.tensors import map_tensors
 
 _BATCHES = 3
@@ -35,7 +36,7 @@ _BYTES_PER_PACKED_WEIGHT = 1.5
 _BUILT_IN = {None: "built-in text", IMAGE: "built-in images", AUDIO: "built-in sound"}
 
 
-def diagnose(name: str, data: UserData | None) -> Diagnosis:
+def diagnose(name: str, data: UserData | None, learning_rate: float) -> Diagnosis:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     source = find_source(name)
@@ -57,9 +58,10 @@ def diagnose(name: str, data: UserData | None) -> Diagnosis:
     losses = [functools.partial(_own_loss if own_loss else _made_up_loss, model, batch) for batch in batches]
     with explained(f"cannot run {name}", OTHER_WAY):
         findings = check_up(model, losses, note)
+        storage = check_storage(model, losses[0], learning_rate)
     inference = _inference(source, model, unlabelled)
     sample = f"{count(len(rows), 'row')} of {data.source if data else _BUILT_IN[kind.media]}"
-    return Diagnosis(name, sample, hardware.name, findings, inference)
+    return Diagnosis(name, sample, hardware.name, findings, inference, storage)
 
 
 def _inference(source: Source, model: Any, batches: Sequence[Batch]) -> InferenceFinding | None:
@@ -136,5 +138,9 @@ def _device_with_room(source: Source, model_class: str) -> torch.device:
         "Use a larger machine, or start a LoRA or QLoRA run under autoprec, "
         "whose warm-up finds a plan without an fp32 copy."
     )
+    if not (source.adapter or source.quantization):
+        training = weights * (STOCK_BYTES + 2)
+        advice += f" Training all its weights in bf16 takes up to {training / 2**30:,.0f} GB, before activations."
+        advice += f" {cards_for(training)}"
     check_memory(source, needed, "its fp32 weights and gradients", advice)
     return CPU

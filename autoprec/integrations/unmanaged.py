@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from autoprec._compat.torch_private import gradient_hooks, is_joining
 from autoprec.replay.generators import references
+from autoprec.runtime.optimizers import updates_shards
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import HALVES
 from autoprec.storage.journal import logger
@@ -34,8 +35,8 @@ def tell(reason: str) -> None:
         logger.warning(f"autoprec: this run trains as it is written, without autoprec: {reason}.")
 
 
-def obstacle_in(model: nn.Module) -> str | None:
-    """Why `model` cannot be managed, if it cannot."""
+def obstacle_in(model: nn.Module, optimizers: Sequence[Any] = ()) -> str | None:
+    """Why `model` cannot be managed, if it cannot. `optimizers` are those that are known to hold it."""
     parts, weights = list(model.modules()), list(model.parameters())
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in parts):
         return "the replicas of nn.DataParallel cannot carry a plan. Use one GPU, or DDP through torchrun"
@@ -46,10 +47,10 @@ def obstacle_in(model: nn.Module) -> str | None:
         return LAZY
     if any(map(_steps_in_backward, weights)):
         return STEPS_IN_BACKWARD
-    narrow = [weight for weight in weights if weight.requires_grad and weight.dtype in HALVES]
-    wrapped = any(isinstance(part, nn.parallel.DistributedDataParallel) for part in parts)
-    if narrow and (wrapped or hasattr(narrow[0], "to_local")):
-        return "its weights were 16-bit when DDP or FSDP wrapped them, and cannot be upcast. Convert them to fp32 first"
+    sharded = {weight.dtype for weight in weights if weight.requires_grad and hasattr(weight, "to_local")}
+    may_stay = torch.float16 not in sharded and optimizers and all(map(updates_shards, optimizers))
+    if not (sharded.isdisjoint(HALVES) or may_stay):
+        return "its weights were 16-bit when FSDP sharded them, and cannot be upcast. Convert them to fp32 first"
     return JOINS if any(map(is_joining, parts)) else None
 
 

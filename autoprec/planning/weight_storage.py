@@ -16,6 +16,8 @@ LOADED = "fp32 values were loaded into them"
 
 # A bf16 sum of so many gradients is about 1% off, and from twice as many on it begins to drop them.
 MOST_SUMMED = 128
+# The share of the tolerance that the rounding of 8 extra bits may take.
+NOISE_MARGIN = 0.8
 # The steps of the second look, and the most between two later ones.
 _SECOND_LOOK, _LONGEST_GAP = 32, 1024
 

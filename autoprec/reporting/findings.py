@@ -11,7 +11,10 @@ from autoprec.planning.figures import number, percent
 from autoprec.planning.plan import Plan
 from autoprec.planning.policy import FP16_MAX, Policy
 
-DIAGNOSIS_VERSION = 2
+DIAGNOSIS_VERSION = 3
+_CARD_GIGABYTES = (16, 24, 40, 80)
+# What CUDA's context and the allocator leave of a card.
+_USABLE = 0.9
 
 
 class Verdict(str, enum.Enum):
@@ -115,6 +118,52 @@ class InferenceFinding:
 
 
 @dataclasses.dataclass(frozen=True)
+class StorageFinding:
+    """An estimate for a run with AdamW whose weights are loaded in bf16."""
+
+    learning_rate: float
+    # The share of each update that stock's weights would keep. None where only adapters train, which are fp32.
+    kept: float | None
+    # For weights, gradients, the optimizer's state, and the activations of one of the sample's batches.
+    bytes: int
+    stock_bytes: int
+
+    @property
+    def headline(self) -> str:
+        return f"bf16 weights with AdamW at a learning rate of {self.learning_rate:g}"
+
+    @property
+    def lines(self) -> list[str]:
+        lost = "Only adapters train, in fp32, so stock loses no update."
+        if self.kept is not None:
+            lost = f"Stock bf16 would keep about {self.kept:.0%} of each update. autoprec keeps all of it."
+        return [
+            lost,
+            f"autoprec needs about {_gigabytes(self.bytes)}, and stock {_gigabytes(self.stock_bytes)}, for a batch "
+            "like the sample's. Larger batches need more.",
+            cards_for(self.bytes),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        fits = {str(size): _fits(self.bytes, size) for size in _CARD_GIGABYTES}
+        return {**dataclasses.asdict(self), "fits_gigabytes": fits}
+
+
+def cards_for(needed: float) -> str:
+    return (
+        "Fits a card of " + ", ".join(f"{n} GB: {'yes' if _fits(needed, n) else 'no'}" for n in _CARD_GIGABYTES) + "."
+    )
+
+
+def _fits(needed: float, gigabytes: int) -> bool:
+    return needed <= _USABLE * gigabytes * 2**30
+
+
+def _gigabytes(count: float) -> str:
+    return f"{max(count / 2**30, 0.1):,.1f} GB"
+
+
+@dataclasses.dataclass(frozen=True)
 class Diagnosis:
     model: str
     # What was measured, as in "3 batches of built-in text".
@@ -123,6 +172,7 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     # None where it could not be measured.
     inference: InferenceFinding | None
+    storage: StorageFinding | None = None
 
     @property
     def conditions(self) -> str:
@@ -149,4 +199,5 @@ class Diagnosis:
             "verdicts": {finding.dtype.value: finding.verdict.value for finding in self.findings},
             "formats": formats,
             "fp16_inference": self.inference and self.inference.to_dict(),
+            "bf16_weights": self.storage and self.storage.to_dict(),
         }

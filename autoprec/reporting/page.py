@@ -44,6 +44,8 @@ def diagnosis_page(diagnosis: Diagnosis) -> str:
     if inference := diagnosis.inference:
         cards.append(_verdict(inference.headline, inference, inference.advice))
     parts = [tag("div", *cards, class_="cards verdicts")]
+    if storage := diagnosis.storage:
+        parts += [tag("h2", storage.headline), *(tag("p", line) for line in storage.lines)]
     # The ranges are fp32's, and so the same in every plan.
     if first := next((finding.plan for finding in diagnosis.findings if finding.plan), None):
         parts += [_cards(range_facts(first)), *_ranges(first)]

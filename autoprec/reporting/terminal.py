@@ -46,6 +46,8 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
             f"{finding.dtype}: {finding.verdict.value}",
             *(f"  {x}" for x in _finding_lines(finding)),
         ]
+    if storage := diagnosis.storage:
+        lines += ["", storage.headline, *(f"  {line}" for line in storage.lines)]
     if inference := diagnosis.inference:
         remarks = [inference.explanation, *_guilty_lines(inference.guilty), *filter(None, [inference.advice])]
         lines += ["", inference.headline, *(f"  {line}" for line in remarks)]

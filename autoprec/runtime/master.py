@@ -18,7 +18,7 @@ from autoprec.planning.figures import size
 from autoprec.planning.names import is_adapter
 from autoprec.planning.weight_storage import ASKED_FOR, LEAST_LARGE, LOADED, SMALL
 from autoprec.runtime import extra_bits, piecewise
-from autoprec.runtime.optimizers import family_of
+from autoprec.runtime.optimizers import family_of, updates_shards
 from autoprec.runtime.piecewise import saved_weights
 from autoprec.runtime.stored_weight import BITS_KEY, OWN_KEYS
 from autoprec.runtime.tensors import HALVES, cast, local
@@ -48,8 +48,7 @@ def reason_for_fp32(name: str, weight: torch.Tensor, config: AutoPrecConfig, hol
     if not local(weight).is_contiguous():
         return "they are not contiguous in memory"
     for optimizer in holders:
-        family = family_of(optimizer)
-        if family is None or (hasattr(weight, "to_local") and (family.quantized or not family.elementwise)):
+        if not (updates_shards(optimizer) if hasattr(weight, "to_local") else family_of(optimizer)):
             return f"{type(optimizer).__name__} may need to see all weights at once"
     return None
 

@@ -52,6 +52,11 @@ def family_of(optimizer: Any) -> Family | None:
     return None
 
 
+def updates_shards(optimizer: Any) -> bool:
+    """Whether each rank can run it on its own part of a weight."""
+    return family_of(optimizer) == Family(elementwise=True)
+
+
 def begin_state(optimizer: Any, weight: torch.Tensor, position: tuple[int, int]) -> Mapping[str, Any]:
     """Have bitsandbytes make the whole state of `weight`, which may be paged. Returns the weight's own settings."""
     if not optimizer.initialized:

@@ -8,7 +8,7 @@ import logging
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -17,27 +17,16 @@ from autoprec._compat.patching import patched
 from autoprec.config import DEFAULT_TOLERANCE
 from autoprec.planning.figures import percent, size
 from autoprec.planning.summary import ENOUGH_KEPT
-from autoprec.planning.weight_storage import is_looked_at, judged_rate, rounding_error
+from autoprec.planning.weight_storage import NOISE_MARGIN, is_looked_at, judged_rate, rounding_error
 from autoprec.runtime import extra_bits, master, piecewise
 from autoprec.runtime.memory import has_room
+from autoprec.runtime.rounding import Figures, figures_of, sample_of
 from autoprec.runtime.stored_weight import BITS_KEY, RATE_KEY, StoredWeight, update
 from autoprec.runtime.tensors import local, to_host
 from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
 
-_TENSORS, _VALUES, _SHADOWS = 32, 4096, 5
-# The share of the tolerance that the rounding of 8 extra bits may take.
-_MARGIN = 0.8
-
-
-class _Figures(NamedTuple):
-    """Means over a sample of one tensor's update."""
-
-    square: Any
-    # The part along it that plain 16-bit weights would keep, times its size.
-    kept: Any
-    # The variance that rounding to 8 extra bits would add.
-    noise: Any
+_TENSORS, _SHADOWS = 32, 5
 
 
 @dataclasses.dataclass
@@ -83,11 +72,11 @@ class UpdateChecks:
         groups = filter(_rate_is_up, optimizer.param_groups)
         weights = [one for group in groups for one in group["params"] if one in master.upcast_from]
         weights = weights[:: len(weights) // _TENSORS + 1]
-        before = [_sample(weight).clone() for weight in weights]
+        before = [sample_of(weight).clone() for weight in weights]
         yield
         if weights:
             dtypes = (master.upcast_from[weight].dtype for weight in weights)
-            self._note_kept(weights, _read(list(map(_figures, before, map(_sample, weights), dtypes))))
+            self._note_kept(weights, _read(list(map(figures_of, before, map(sample_of, weights), dtypes))))
 
     @contextlib.contextmanager
     def _watching(self, weights: list[StoredWeight]) -> Iterator[None]:
@@ -97,7 +86,7 @@ class UpdateChecks:
         before = [_step_shadow(weight, shadow) for weight, shadow in shadowed]
         yield
         for (weight, shadow), start in zip(shadowed, before, strict=True):
-            shadow.found += _sample(weight.values(weight.sample)) - start
+            shadow.found += sample_of(weight.values(weight.sample)) - start
         if shadowed and (due or self._context.tuner.plan.update_error is None):
             self._report([shadow for _, shadow in shadowed], _rate_is_up(shadowed[0][0].group))
 
@@ -110,7 +99,7 @@ class UpdateChecks:
         self._note_kept([local(weight.weight) for weight in weights], figures)
         # A tensor that hardly moves, as an embedding's unused rows do, is judged against those that do.
         usual = sum(one.square for one in figures) / len(figures)
-        limit = _MARGIN * (context.config.tolerance or DEFAULT_TOLERANCE)
+        limit = NOISE_MARGIN * (context.config.tolerance or DEFAULT_TOLERANCE)
         coarse = [
             weight
             for weight, one in zip(weights, figures, strict=True)
@@ -170,7 +159,7 @@ class UpdateChecks:
             advice = f"{message} If memory allows, set storage to fp32."
             context.journal.once("inexact", advice, logging.WARNING, key="update error")
 
-    def _note_kept(self, weights: Sequence[torch.Tensor], figures: Sequence[_Figures]) -> None:
+    def _note_kept(self, weights: Sequence[torch.Tensor], figures: Sequence[Figures]) -> None:
         context, known = self._context, self._context.tuner.plan.updates
         kept = sum(one.kept * weight.numel() for weight, one in zip(weights, figures, strict=True))
         whole = sum(one.square * weight.numel() for weight, one in zip(weights, figures, strict=True))
@@ -187,45 +176,31 @@ class UpdateChecks:
                 context.journal.say(f"step {context.journal.step}: {plan.verdict}")
 
 
-def _tried(weight: StoredWeight) -> _Figures:
+def _tried(weight: StoredWeight) -> Figures:
     """From an update of a copy, at the learning rate that counts."""
     piece, group, changes = weight.load_copy(weight.sample), weight.group, {}
-    before = _sample(piece.values).clone()
+    before = sample_of(piece.values).clone()
     # Adafactor may choose its own.
     if (rate := group.get("lr")) is not None:
         judged = judged_rate(float(rate), weight.state[RATE_KEY], _full_rate(group))
         changes["lr"] = torch.full_like(rate, judged) if torch.is_tensor(rate) else judged
         weight.state[RATE_KEY] = float(rate)
     update([piece], **changes)
-    return _figures(before, _sample(piece.values), weight.weight.dtype)
+    return figures_of(before, sample_of(piece.values), weight.weight.dtype)
 
 
 def _step_shadow(weight: StoredWeight, shadow: _Shadow) -> torch.Tensor:
     """It starts from the weight as it is, which the user's code may have changed. Returns a sample of that."""
     piece = weight.load_copy(weight.sample, shadow.state)
-    before, shadow.state = _sample(piece.values).clone(), piece.state
+    before, shadow.state = sample_of(piece.values).clone(), piece.state
     update([piece])
-    shadow.exact += _sample(piece.values) - before
+    shadow.exact += sample_of(piece.values) - before
     return before
 
 
-def _figures(before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype) -> _Figures:
-    change, start = after - before, before.to(dtype).float()
-    kept = (start + change).to(dtype).float() - start
-    # The power of two under each value, times the format's precision, over the extra bits' range.
-    unit = (start.view(torch.int32) & 0x7F800000).view(torch.float32) * (torch.finfo(dtype).eps / 2**8)
-    noise = unit * torch.minimum(change.abs(), unit / 6)
-    return _Figures(*(one.sum() / max(len(change), 1) for one in (change * change, kept * change, noise)))
-
-
-def _read(figures: Sequence[_Figures]) -> list[_Figures]:
+def _read(figures: Sequence[Figures]) -> list[Figures]:
     values = to_host([value for one in figures for value in one])
-    return [_Figures(*values[start : start + 3]) for start in range(0, len(values), 3)]
-
-
-def _sample(values: torch.Tensor) -> torch.Tensor:
-    # An odd stride does not stay in one column.
-    return values.detach().flatten()[:: values.numel() // _VALUES | 1]
+    return [Figures(*values[start : start + 3]) for start in range(0, len(values), 3)]
 
 
 def _full_rate(group: dict[str, Any]) -> float:

@@ -11,6 +11,7 @@ from folders import command, saved
 from autoprec import AutoPrecError, Plan
 from autoprec.doctor import diagnosis
 from autoprec.doctor.text import BUILT_IN, sample_texts
+from autoprec.reporting.findings import StorageFinding
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 SMALL = {**cases.SIZES, "num_hidden_layers": 1, "max_position_embeddings": 24}
@@ -35,7 +36,7 @@ def test_json_is_alone_on_stdout_and_the_files_are_written(tmp_path, capsys, mon
     files = ["--save-plans", tmp_path / "plans", "--html", tmp_path / "page.html"]
     status, out, _ = doctor(capsys, folder, "--json", "--data", tmp_path / "rows.txt", *files)
     result = json.loads(out, parse_constant=pytest.fail)
-    assert (status, result["version"], result["verdicts"]["fp16"]) == (0, 2, "overflows")
+    assert (status, result["version"], result["verdicts"]["fp16"]) == (0, 3, "overflows")
     assert result["verdicts"]["bf16"] in ("ok", "inexact")
     fp16 = result["formats"]["fp16"]
     assert fp16["guilty_modules"] == ["encoder.block.0.layer.1.DenseReluDense.wo"]
@@ -48,7 +49,24 @@ def test_json_is_alone_on_stdout_and_the_files_are_written(tmp_path, capsys, mon
     assert result["fp16_inference"]["guilty_modules"][0] == fp16["guilty_modules"][0]
     for version in ("v1", "v2"):
         assert shape(json.loads((SAMPLES / version / "doctor.json").read_text())) <= shape(result)
-    assert shape(json.loads((SAMPLES / "v2/doctor.json").read_text())) == shape(result)
+    assert shape(json.loads((SAMPLES / "v3/doctor.json").read_text())) == shape(result)
+
+
+def test_it_tells_what_bf16_weights_would_keep_and_which_cards_fit(tmp_path, capsys):
+    model = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+    folder = saved(model, tmp_path / "model")
+    low, high = (json.loads(doctor(capsys, folder, "--json", "--lr", rate)[1])["bf16_weights"] for rate in (1e-6, 1e-3))
+    assert low["kept"] < 0.02 < 0.95 < high["kept"]
+    large = sum(weight.numel() for name, weight in model.named_parameters() if "_proj" in name)
+    assert low["bytes"] - high["bytes"] == large
+    assert high["stock_bytes"] > 8 * model.num_parameters()
+    assert StorageFinding(1e-5, 0.09, 30 * 2**30, 0).lines[::2] == [
+        "Stock bf16 would keep about 9% of each update. autoprec keeps all of it.",
+        "Fits a card of 16 GB: no, 24 GB: no, 40 GB: yes, 80 GB: yes.",
+    ]
+    with pytest.raises(SystemExit):
+        doctor(capsys, folder, "--learning-rate", "1,5e-5")
+    assert "is not a learning rate" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ class LoopFinder:
         """What cannot be managed runs as it does in stock, and the first optimizer step says why."""
         infos = [self._script.optimizers[optimizer] for optimizer in optimizers]
         scripted = "a TorchScript model cannot carry a plan. Train the module itself, or use torch.compile"
-        obstacle = scripted if isinstance(model, torch.jit.ScriptModule) else unmanaged.obstacle_in(model)
+        obstacle = scripted if isinstance(model, torch.jit.ScriptModule) else unmanaged.obstacle_in(model, optimizers)
         for info in infos if obstacle else ():
             # A lazy module has weights after its first call, and is taken then.
             if obstacle == unmanaged.LAZY:

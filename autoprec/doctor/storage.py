@@ -1,0 +1,57 @@
+"""What bf16 weights would keep of each update at a learning rate, and the memory of a run under autoprec."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from autoprec.config import DEFAULT_TOLERANCE
+from autoprec.planning.names import is_adapter
+from autoprec.planning.weight_storage import NOISE_MARGIN, rounding_error
+from autoprec.reporting.findings import StorageFinding
+from autoprec.runtime.master import may_stay
+from autoprec.runtime.rounding import figures_of, sample_of
+
+# In a steady run, AdamW moves a weight by about this share of the learning rate in a step.
+_USUAL_STEP = 0.3
+# Bytes for a trainable weight with its gradient and AdamW's state: in bf16, and in fp32.
+STOCK_BYTES, _FP32_BYTES = 8, 16
+
+
+def check_storage(model: nn.Module, loss: Callable[[], torch.Tensor], rate: float) -> StorageFinding:
+    """`model` is in fp32, apart from quantized weights, and the run would load it in bf16."""
+    generator = torch.Generator().manual_seed(0)
+    kept = whole = 0.0
+    own = stock = _activation_bytes(model, loss)
+    for name, weight in model.named_parameters():
+        count = weight.numel()
+        if not weight.requires_grad:
+            own, stock = (one + count * min(weight.element_size(), 2) for one in (own, stock))
+            continue
+        if is_adapter(name):
+            own, stock = own + count * _FP32_BYTES, stock + count * _FP32_BYTES
+            continue
+        values = sample_of(weight).cpu().bfloat16().float()
+        step = rate * _USUAL_STEP * torch.randn(values.shape, generator=generator)
+        usual, first = (figures_of(values, values + one, torch.bfloat16) for one in (step, rate * step.sign()))
+        kept, whole = kept + count * float(usual.kept), whole + count * float(usual.square)
+        is_coarse = rounding_error(float(first.noise), rate**2, 0.0, 0) > NOISE_MARGIN * DEFAULT_TOLERANCE
+        own += count * (STOCK_BYTES + 1 + is_coarse if may_stay(weight) else _FP32_BYTES)
+        stock += count * STOCK_BYTES
+    return StorageFinding(rate, min(max(kept / whole, 0.0), 1.0) if whole else None, own, stock)
+
+
+def _activation_bytes(model: nn.Module, loss: Callable[[], torch.Tensor]) -> int:
+    """Half of what the pass in fp32 keeps for its backward pass."""
+    sizes, weights = {}, {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout is torch.strided:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss()
+    return sum(size for address, size in sizes.items() if address not in weights) // 2
