@@ -11,24 +11,22 @@ import gc
 import importlib.util
 import statistics
 import sys
-import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers as tf
 from torch import nn
 
 from autoprec.hardware import Hardware
-from benchmarks import host, output, planted, setups
+from benchmarks import host, llama_steps, output, planted, setups
 from benchmarks.estimate import T4, TOKENS, Card, card_named
 from benchmarks.instruments import gradient_error, now, syncs_in
 from benchmarks.kernels import tracing
-from benchmarks.methods import WARMUP, Auto, Method, Stock
-from benchmarks.workloads import Batch, with_lora
+from benchmarks.methods import DTYPES, WARMUP, Auto, Method, Stock
+from benchmarks.workloads import Batch
 
 # Each method is timed for about this long, spread over this many runs.
 _TIMED_SECONDS = 2.0
@@ -51,6 +49,8 @@ class Case:
     # A rehearsal leaves out the cases that would run no other code.
     rehearsed: bool = True
     library: str = "torch"
+    # Whether torch.compile and Liger are timed too.
+    has_peers: bool = False
 
     def lacks(self, device: str) -> str | None:
         """What the case needs that this machine does not have."""
@@ -62,19 +62,16 @@ class Case:
         return None if importlib.util.find_spec(self.library) else self.library
 
 
-def qlora(tiny: bool) -> nn.Module:
-    """The healthy Llama, loaded in 4 bits, under LoRA and gradient checkpointing."""
-    nf4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float16)
-    device = torch.get_default_device()
-    with tempfile.TemporaryDirectory() as folder:
-        planted.llama(tiny).unload().save_pretrained(folder)
-        # Hub kernels would need the network.
-        model = tf.LlamaForCausalLM.from_pretrained(
-            folder, quantization_config=nf4, device_map=device, use_kernels=False
-        )
-    model.gradient_checkpointing_enable()
-    # Layers are checkpointed only in training mode. This model has no dropout, so gradients can still be compared.
-    return with_lora(model).train()
+def llama(name: str, dtype: torch.dtype, tiny: bool) -> nn.Module:
+    """One of the workloads whose steps `llama_steps` estimates."""
+    case = llama_steps.CASES[name]
+    if tiny:
+        case = dataclasses.replace(case, sizes={**planted.TINY, "num_key_value_heads": 2})
+    return case.load(str(torch.get_default_device()), dtype)
+
+
+def _llama_case(title: str, name: str, dtype: str = "fp16", **others: Any) -> Case:
+    return Case(title, functools.partial(llama, name, DTYPES[dtype]), dtype=dtype, **others)
 
 
 CASES = (
@@ -83,15 +80,19 @@ CASES = (
     Case("pythia-like, rows of 2,048", planted.pythia, 2048, rehearsed=False),
     Case("pythia-like, bf16, rows of 64", planted.pythia, 64, "bf16", settings={}),
     Case("pythia-like, bf16, rows of 2,048", planted.pythia, 2048, "bf16", settings={}, rehearsed=False),
-    Case("Healthy Llama + LoRA", planted.llama),
+    _llama_case("1B Llama + LoRA, no dropout", "lora-no-dropout", rehearsed=False),
+    _llama_case("2-layer Llama + LoRA, no dropout", "two-layers-no-dropout", rehearsed=False),
+    _llama_case("1B Llama, all weights in bf16", "full", "bf16", settings={}),
     Case("Gemma-like + LoRA", planted.gemma),
-    Case("Healthy Llama + QLoRA, checkpointing", qlora, library="bitsandbytes"),
+    _llama_case("1B Llama + QLoRA, checkpointing", "qlora", library="bitsandbytes"),
     Case("Mixture of experts", planted.mixtral),
     Case("T5-like, bf16 modules", planted.t5, settings={"overrides": {"*.wo": "bf16"}}, rehearsed=False),
     Case("T5-like, fp32 modules", planted.t5, settings={"overrides": {"*.wo": "fp32"}}, rehearsed=False),
     *(Case(f"pythia-like, {setup}", planted.pythia, setup=setup) for setup in setups.DISTRIBUTED),
-    # Last and shallow, since compiling takes longer than all else.
+    # Last, since compiling takes longer than all else.
+    _llama_case("2-layer Llama + LoRA, beside peers", "two-layers", has_peers=True),
     Case("pythia-like, 3 layers, Inductor", functools.partial(planted.pythia, layers=3), setup="inductor"),
+    _llama_case("1B Llama + LoRA, beside peers", "lora", has_peers=True, rehearsed=False),
 )
 
 
@@ -155,19 +156,22 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
         model = setups.wrapped(model, setup, device)
         return model, torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=0.0, fused=True)
 
+    original = copy.deepcopy(model).cpu() if case.has_peers else None
     exact = copy.deepcopy(model).float()
     for layer in exact.modules():
         # float() leaves a 4-bit layer computing in 16 bits.
         if hasattr(layer, "compute_dtype"):
             layer.compute_dtype = torch.float32
-    exact(**batch).loss.backward()
+    with _without_dropout(exact):
+        exact(**batch).loss.backward()
     exact = setups.whole_gradients(exact)
     stock = Stock(*prepared(copy.deepcopy(model)), case.dtype, device)
     own = Auto(*prepared(model), {"dtype": case.dtype, **case.settings})
     row: dict[str, Any] = {"batch": shape, "warm_up_seconds": _seconds(own, warm_up) * WARMUP}
     pair = {"stock": stock, "autoprec": own}
     for name, method in pair.items():
-        method.backward(batch)
+        with _without_dropout(method.model):
+            method.backward(batch)
         row[name] = {"gradient_error": gradient_error(setups.whole_gradients(method.model), exact)}
         method.update()
     del exact
@@ -186,7 +190,24 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
     row["profile"] = "" if device == "cpu" else "".join(f"{name}\n{_profile(pair[name], batch)}" for name in pair)
     if not row["autoprec"]["gradient_error"] <= own.engine.config.tolerance:
         row["failure"] = "the gradient error is above the tolerance"
+    row["peers"] = {}
+    for name, peer in setups.peers(device, tiny).items() if original else ():
+        with peer(copy.deepcopy(original).to(device)) as changed:
+            method = Stock(*prepared(changed), case.dtype, device)
+            _seconds(method, warm_up)
+            row["peers"][name] = _seconds(method, [batch] * steps)
     return row
+
+
+@contextlib.contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """The model stays in training mode, in which alone its layers are checkpointed."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Dropout) and layer.training]
+    for layer in layers:
+        layer.eval()
+    yield
+    for layer in layers:
+        layer.train()
 
 
 def _seconds(method: Method, batches: Sequence[Batch]) -> float:
@@ -232,6 +253,8 @@ def table(results: dict[str, Any]) -> str:
         if "plan" not in row:
             continue
         stock, own = row["stock"], row["autoprec"]
+        for peer, seconds in row["peers"].items():
+            notes.append(f"{name}: a step under {peer} takes {seconds / stock['step_seconds']:.2f} times stock's.\n")
         times, ratios = [], []
         for key in ("step_seconds", "estimated_seconds"):
             times.append(f"{1e3 * stock[key]:.1f}" if key in stock else "")

@@ -12,7 +12,7 @@ from benchmarks.workloads import with_lora
 
 # Three times fp16's largest number, as in flan-t5.
 _PEAK = 2e5
-_TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
 
 
 def t5(tiny: bool) -> nn.Module:
@@ -52,12 +52,6 @@ def gemma(tiny: bool) -> nn.Module:
     return with_lora(model.half())
 
 
-def llama(tiny: bool) -> nn.Module:
-    """Healthy, of width 2,048, in fp16 under LoRA."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 16, "num_attention_heads": 32}
-    return with_lora(_causal("llama", tiny, **sizes).half())
-
-
 def mixtral(tiny: bool) -> nn.Module:
     """700 million weights in eight experts a layer, all trained. The last attention's output overflows."""
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 16}
@@ -73,7 +67,7 @@ def random_batch(model: Any, rows: int, length: int, device: torch.device) -> di
 
 
 def _causal(kind: str, tiny: bool, **sizes: Any) -> Any:
-    config = tf.AutoConfig.for_model(kind, use_cache=False, **{**sizes, **(_TINY if tiny else {})})
+    config = tf.AutoConfig.for_model(kind, use_cache=False, **{**sizes, **(TINY if tiny else {})})
     return tf.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 

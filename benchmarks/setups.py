@@ -1,10 +1,13 @@
-"""The ways to wrap a model for a run, on one device: DDP, FSDP2 with and without offload, and the compiler."""
+"""The ways to wrap a model for a run, on one device: DDP, FSDP2 with and without offload, the compiler and Liger."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -41,6 +44,27 @@ def wrapped(model: nn.Module, setup: str, device: str) -> nn.Module:
     for part in (*layers, model):
         fully_shard(part, mesh=mesh, offload_policy=offload)
     return model
+
+
+def peers(device: str, tiny: bool) -> dict[str, Callable[[Any], contextlib.AbstractContextManager[nn.Module]]]:
+    """Other ways to speed up a Llama under LoRA. Each surrounds the steps of the model that it gives."""
+    found: dict[str, Any] = {}
+    if device == "cuda" and importlib.util.find_spec("liger_kernel"):
+        found["Liger"] = _under_liger
+    # Tracing even a tiny model would take a rehearsal longer than all else.
+    found["torch.compile"] = lambda model: contextlib.nullcontext(torch.compile(model, disable=tiny))
+    return found
+
+
+@contextlib.contextmanager
+def _under_liger(model: Any) -> Iterator[nn.Module]:
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    # It patches that file for the whole process.
+    with mock.patch.dict(vars(modeling_llama)):
+        apply_liger_kernel_to_llama(model=model.get_base_model())
+        yield model
 
 
 def whole_gradients(model: nn.Module) -> dict[str, torch.Tensor]:

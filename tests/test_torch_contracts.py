@@ -3,6 +3,7 @@
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autoprec._compat import torch_compiler as compiler
 from autoprec._compat import torch_private as private
+from benchmarks.setups import one_rank
 
 
 def leaf():
@@ -110,6 +112,42 @@ def test_hooks_on_gradients_show():
     layer.register_full_backward_pre_hook(print)
     assert [list(hooks.values()) for hooks in private.gradient_hooks(layer.weight)] == [[abs], [print]]
     assert private.has_backward_hooks([layer])
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks_on_a_module_or_on_all_show(kind):
+    layer = nn.Linear(2, 2)
+    assert not private.has_hooks([layer])
+    for owner, name in ((layer, f"register_{kind}_hook"), (nn.modules.module, f"register_module_{kind}_hook")):
+        # torch would remember the kind of a global backward hook.
+        with mock.patch.object(nn.modules.module, "_global_is_full_backward_hook", None), getattr(owner, name)(print):
+            assert private.has_hooks([layer])
+
+
+def test_a_mask_can_be_drawn_while_a_batch_of_gradients_runs():
+    def draw(gradient):
+        with private.outside_vmap():
+            mask = torch.native_dropout(torch.ones(2, 2), 0.5, True)[1]
+        return gradient * mask
+
+    (twice := (weight := leaf()) * 2).register_hook(draw)
+    (found,) = torch.autograd.grad(twice, weight, torch.ones(3, 2, 2), is_grads_batched=True)
+    assert torch.equal(found[0], found[2])
+
+
+def test_ddp_reduces_a_weight_whose_dtype_has_changed_once_its_reducer_is_rebuilt():
+    def count(calls, bucket):
+        calls.append(bucket.buffer().dtype)
+        (future := torch.futures.Future()).set_result(bucket.buffer())
+        return future
+
+    with one_rank("cpu"):
+        ddp, calls = nn.parallel.DistributedDataParallel(nn.Linear(2, 2, bias=False).bfloat16()), []
+        ddp.register_comm_hook(calls, count)
+        ddp.module.weight.data = ddp.module.weight.data.float()
+        private.rebuild_reducer(ddp)
+        ddp(torch.ones(1, 2)).sum().backward()
+    assert calls == [torch.float32]
 
 
 def test_custom_functions_can_be_seen_even_through_a_name_bound_earlier():

@@ -12,7 +12,7 @@ from autoprec.errors import AutoPrecError, did_you_mean
 OTHER_MODEL = "@"
 # Stands in a plan for the arithmetic of the loss that lies outside every module.
 LOSS = "@loss"
-# Ends the name of a helper's outputs, which are otherwise rounded to the dtype that its caller is used to.
+# Ends the name of an auxiliary model's outputs, which are otherwise rounded to the dtype that its caller is used to.
 EXIT = "(output)"
 
 _PEFT_ROOT = re.compile(r"^base_model(\.model)?(\.|$)")
@@ -32,7 +32,7 @@ def is_adapter(name: str) -> bool:
 
 
 def is_found(name: str) -> bool:
-    """Whether `name` is of the loss or of a helper that the run finds by itself, and so may not be known yet."""
+    """Whether `name` is of the loss or of a model that the run finds by itself, and so may not be known yet."""
     return name.startswith(OTHER_MODEL) and not name[1:2].isdigit()
 
 
@@ -78,7 +78,7 @@ def match_overrides(overrides: Mapping[str, str], names: Iterable[str], strict: 
 
 def _matches(name: str, glob: str) -> bool:
     if is_found(name):
-        # Only a glob that names it reaches into a helper which was never handed over.
+        # Only a glob that names it reaches into an auxiliary model which was never handed over.
         return glob.startswith(OTHER_MODEL) and fnmatch.fnmatchcase(name, glob)
     own = name.partition(".")[2] if name.startswith(OTHER_MODEL) else name
     return any(fnmatch.fnmatchcase(spelling, glob) for spelling in (name, own, bare(own)))

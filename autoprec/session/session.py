@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import compiler_setting, metrics_hashed_by_identity
+from autoprec._compat.torch_private import compiler_setting
 from autoprec.calls.auxiliary.finder import AuxiliaryFinder
 from autoprec.calls.auxiliary.models import AuxiliaryModels
 from autoprec.calls.auxiliary.router import AuxiliaryRouter
@@ -21,7 +20,6 @@ from autoprec.calls.checked_call import CheckedCall
 from autoprec.calls.loss_code import LossCode
 from autoprec.calls.models import Around, ModelCalls
 from autoprec.config import AutoPrecConfig
-from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
 from autoprec.planning.loss_scale import LossScale
 from autoprec.planning.plan import Entry, Plan
@@ -30,8 +28,7 @@ from autoprec.planning.policy import Policy
 from autoprec.planning.progress import Outcome, Tally
 from autoprec.profiling.probe import Batch, Prober
 from autoprec.replay.snapshot import Restore, Snapshots
-from autoprec.runtime import master, regions, registry
-from autoprec.runtime.attention import set_stand_ins
+from autoprec.runtime import registry
 from autoprec.runtime.code import outside_code
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.guard import GuardedCall, Handlers
@@ -39,8 +36,8 @@ from autoprec.runtime.models import Models, Role, unwrap
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.registry import PROTECTION
-from autoprec.runtime.sampling import checked_sampling
-from autoprec.runtime.tensors import HALVES
+from autoprec.session import resuming
+from autoprec.session.installation import Installation, remove_abandoned
 from autoprec.session.recorded import RecordedLoss
 from autoprec.session.scaler import SessionScaler
 from autoprec.session.status import Status
@@ -48,17 +45,15 @@ from autoprec.session.step import Step
 from autoprec.session.stopwatch import ANNOUNCED_AT, Stopwatch
 from autoprec.storage import plan_saving, state
 from autoprec.storage.journal import Journal
-from autoprec.tuning import causes
+from autoprec.tuning import announcements
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
 from autoprec.tuning.diagnosis import cure_exception
-from autoprec.tuning.master_weights import MasterWeights
 from autoprec.tuning.placement import Placement
 from autoprec.tuning.tuner import Tuner
-from autoprec.tuning.updates import UpdateChecks
 from autoprec.tuning.verifier import Verifier
 
-__all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "sessions"]
+__all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "remove_abandoned", "sessions"]
 
 Folder = str | os.PathLike[str]
 
@@ -91,8 +86,8 @@ class Session:
         ranks, hardware = Ranks(device), Hardware.detect(device)
         self.config = config
         self.journal = Journal(ranks.is_first, None if folder is None else Path(folder))
-        self._placement = Placement(config, hardware, self.journal)
-        plan = self._placement.first_plan
+        placement = Placement(config, hardware, self.journal)
+        plan = placement.first_plan
         self._models = Models(None, RunPrecision(device.type, plan.dtype, fp32_outputs))
         self._gradients, self._scale = Gradients(), LossScale()
         planner = Planner(config.headroom, hardware.allows_bf16(config.allow_bf16))
@@ -105,15 +100,15 @@ class Session:
         prober = Prober(self._models, Snapshots((), snapshot), ranks, self._gradients)
         context = self._context = Context(config, self.journal, prober, self._tuner, self._scale)
         self._audit = Audit(prober, self.journal)
-        self._masters = MasterWeights(context)
-        self._updates = UpdateChecks(context, self._masters)
         verifier = self._verifier = Verifier(context, self._audit)
         self._loss_code = LossCode(context, lambda: verifier.is_due)
         self._router = AuxiliaryRouter(context, planner, lambda: verifier.is_due, self._loss_code)
         self._handlers = Handlers()
         self._router.handler = self._handlers.make(self._router.handle)
-        self._auxiliaries = AuxiliaryModels(context, self._placement, self._router.handler)
+        self._auxiliaries = AuxiliaryModels(context, placement, self._router.handler)
         self._finder = AuxiliaryFinder(context, self._auxiliaries)
+        self._installation = Installation(context, placement, self._audit, verifier, self._auxiliaries, self._finder)
+        self._masters, self._updates = self._installation.masters, self._installation.updates
         self._calls = ModelCalls(context, self._loss_code, self._finder, self._begin_call, self._note_failure)
         self._calls.handler = self._handlers.make(self._calls.handle)
         self._recorded = RecordedLoss(context, self._loss_code, self._finder, verifier, self._audit)
@@ -124,13 +119,6 @@ class Session:
             SessionScaler(self, device.type, self._scale, self._scaled),
             Status(context, self._step),
         )
-        self._until_removed = contextlib.ExitStack()
-        # How many weights were trainable when the run was last checked over, or None if that is due, and how many of
-        # them in 16 bits.
-        self._checked_weights: int | None = None
-        self._checked_halves = 0
-        # The ids of the optimizers that have stepped since all last had.
-        self._stepped: set[int] = set()
         self._finder.on_call, self._models.owner = self._calls.notice, self
         registry.register(self._models)
         if expects_training:
@@ -150,9 +138,9 @@ class Session:
         """
         self._auxiliaries.give_up(model)
         self._models.add(model, role)
-        self._checked_weights = None
+        self._installation.note_new_model()
         if role is Role.TRAINED:
-            self._place(plan or self.plan)
+            self._installation.place(plan or self.plan)
 
     def add_auxiliary(self, model: nn.Module, prepared: bool = False, entries: Iterable[Entry] = ()) -> None:
         """Guard a model that is not trained, or a frozen part of one that is. See `AuxiliaryModels.add`."""
@@ -181,36 +169,7 @@ class Session:
                 may add to an optimizer, which has to be done before its state is loaded.
             saved_plan: Has the plan that is saved beside the weights, if that is not the session's.
         """
-        models = self._models
-        if not models.in_force:
-            self._until_removed.enter_context(metrics_hashed_by_identity())
-            # torch.compile assumes that backward runs under autocast, which would overflow an fp32 region.
-            self._until_removed.enter_context(compiler_setting("backward_pass_autocast", "off"))
-            if self.plan.dtype is not Policy.FP32:
-                self._until_removed.callback(weakref.finalize(self, checked_sampling().close))
-                self._until_removed.callback(weakref.finalize(self, self._verifier.watch_backward_code().close))
-        self._gradients.watch(())
-        models.assign_roles(self._gradients.held)
-        self._gradients.watch(models.named_parameters().values())
-        if audit:
-            self._audit.check_weights()
-        # Two plans cannot be in force on one model.
-        for protection in {vars(module).get(PROTECTION) for model in models.all for module in model.modules()}:
-            if protection is not None and protection.session is not self:
-                protection.remove()
-        if training:
-            self._masters.settle(is_final=False)
-            self._finder.look()
-        self._masters.prepare()
-        for model in models.all:
-            master.upcast_statistics(model)
-        self._auxiliaries.refresh()
-        self._place(self.plan, training)
-        models.apply(self.plan.policies)
-        if not self._step.begun:
-            models.fuse(self.plan.fused if self._gradients.optimizers else ())
-        plan_saving.put_savers_on(models, saved_plan or self._tuner)
-        self._checked_weights = None
+        self._installation.start(training, audit, saved_plan, in_step=self._step.begun)
 
     def guard(
         self, model: nn.Module, calls: bool = True, parts: bool = False, around: Around | None = None
@@ -227,7 +186,7 @@ class Session:
         """
         if calls and not self._loss_code.is_guarded:
             # A replay may go a second time through a part of the real graph, which torch.compile refuses for these.
-            self._until_removed.enter_context(compiler_setting("donated_buffer", False))
+            self._installation.until_removed.enter_context(compiler_setting("donated_buffer", False))
         self._calls.guard(model, around, calls, parts)
         guards = contextlib.ExitStack()
         guards.callback(self._calls.remove)
@@ -242,7 +201,7 @@ class Session:
         if outcome and run.steps and not run.applied:
             raise self.journal.stop(f"no step changed the weights. The last time, {outcome.cause}")
         if progress.warmup_left and progress.calibrated:
-            self._tuner.show_plan()
+            announcements.show_plan(self.journal, self.plan, progress, self.config)
         self.journal.save_plan(self.plan)
 
     def release(self) -> None:
@@ -252,16 +211,7 @@ class Session:
     def remove(self) -> None:
         """Take everything off the models and out of the process. `start` puts the plan in force again."""
         self._calls.remove()
-        self._gradients.rescale(1.0)
-        self._masters.remove()
-        self._until_removed.close()
-        self._verifier.after_forward()
-        self._audit.remove_repairs()
-        for model in self._models.all:
-            plan_saving.take_savers_off(model, self._tuner)
-        self._finder.finish()
-        self._auxiliaries.clear()
-        self._models.remove()
+        self._installation.remove()
 
     # A batch.
 
@@ -416,7 +366,7 @@ class Session:
                 journal.save_plan(self.plan)
         progress.count(outcome)
         self._finder.count_step()
-        self._fuse_between_rounds(step)
+        self._installation.after_step(step.updated)
         if outcome.applied:
             self._scale.count_good_step()
         if progress.has_failed(self.config.max_consecutive_skips):
@@ -425,7 +375,7 @@ class Session:
                 f"{count} steps in a row have failed (max_consecutive_skips), so the run stops here with its "
                 f"weights intact. The last time, {outcome.cause}"
             )
-        self._count_from(progress.steps)
+        resuming.count_from(self._context, progress.steps)
         return outcome
 
     # State.
@@ -449,32 +399,9 @@ class Session:
             strict: Whether a state that cannot be used raises. Otherwise the run warms up as a new one does.
         """
         if steps is not None:
-            self._count_from(steps)
-        if source is None and not strict:
-            return
-        try:
-            plan, scale, progress = state.unpack(
-                state.read(source) if isinstance(source, Path) else source, self.plan.dtype
-            )
-            self._place(plan)
-        except AutoPrecError as error:
-            if strict:
-                raise
-            return self._warm_up_anew(source, error)
-        self._models.apply(self.plan.policies)
-        self._models.fuse(self.plan.fused if self._gradients.optimizers else ())
-        self._tuner.progress, self._scale.scaling = progress, self.plan.needs_scale and not progress.unscaled
-        self._scale.load_state_dict(scale)
-        self._count_from(progress.steps)
-        if not strict:
-            self.journal.once("resume", f"resuming after step {progress.steps} with the saved plan.")
-
-    def _fuse_between_rounds(self, step: Step) -> None:
-        """Until each optimizer has had its step, a graph may be waiting whose checkpoints must repeat as they ran."""
-        self._stepped.update(map(id, step.updated))
-        if self._stepped.issuperset(map(id, self._gradients.optimizers)):
-            self._stepped.clear()
-            self._models.fuse(self.plan.fused)
+            resuming.count_from(self._context, steps)
+        if source is not None or strict:
+            resuming.resume(self._context, self._installation, source, strict)
 
     def _update_through(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
         """Each evaluation is checked before the optimizer sees it. Only the first can cost the step: a line search
@@ -502,37 +429,13 @@ class Session:
         finally:
             step.updated += [optimizer] * step.is_checked
 
-    def _warm_up_anew(self, source: Any, error: AutoPrecError) -> None:
-        if self.plan.dtype is not Policy.FP32:
-            progress = self._tuner.progress
-            progress.warmup_left, progress.calibrated = max(self.config.most_warmup_steps, 1), False
-        self.journal.warn(
-            "resume",
-            f"no plan or loss scale is taken from {source if isinstance(source, Path) else 'the checkpoint'}: {error} "
-            "Its weights and optimizer state are loaded as usual; the plan is profiled and the loss scale "
-            "calibrated anew.",
-        )
-
-    def _count_from(self, steps: int) -> None:
-        self._tuner.progress.renumber(steps)
-        self.journal.step = steps + 1
-
-    def _place(self, plan: Plan, training: bool = False) -> None:
-        """Fit the plan to the models' names. It does not touch the models."""
-        plan = self._tuner.plan = self._placement.place(plan, self._models, training)
-        self._scale.scaling = plan.needs_scale and not self._tuner.progress.unscaled
-
     def _begin_call(self, batch: Batch) -> None:
         self._begin_pass()
         self._before_real_pass(batch)
 
     def _begin_pass(self) -> None:
-        """Before a closure, or a guarded call, that a backward pass may follow."""
-        if not self._step.begun or self._checked_weights is None:
-            self._check_over()
+        self._installation.before_pass(in_step=self._step.begun, adds_to_gradients=self._step.has_passes)
         self._step.begun = True
-        if self._step.has_passes and self._masters.widen_sums():
-            self._checked_halves = -1
 
     def _before_real_pass(self, batch: Batch) -> None:
         self._verifier.before_forward()
@@ -568,32 +471,6 @@ class Session:
         # Trainer checks once its last batch is through.
         return step.check(together, is_last or (tape is not None and not tape.admits_guests))
 
-    def _check_over(self) -> None:
-        """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""
-        self._audit.check_ranks()
-        gradients, ranks = self._gradients, self._context.ranks
-        gradients.refresh()
-        dtypes = [weight.dtype for weight in gradients.weights if weight.requires_grad]
-        known, halves = self._checked_weights, sum(map(dtypes.count, HALVES))
-        if has_loaded := bool(halves) and self._masters.has_changed():
-            self._updates.start_over()
-        if known is not None and len(dtypes) <= known and halves == self._checked_halves and not has_loaded:
-            return
-        self.start(training=True, audit=True)
-        if self._masters.settle(is_final=True):
-            self._models.apply(self.plan.policies)
-        self._checked_halves = len(self._masters.kept)
-        for broken in ranks.gather(causes.broken_weights(self._models)):
-            if broken:
-                raise self.journal.stop(broken)
-        if ranks.size > 1:
-            self._tuner.join(self._context.prober)
-        self._masters.describe()
-        self.journal.save_plan(self.plan)
-        if known is None:
-            self._tuner.announce()
-        self._checked_weights = max(known or 0, sum(weight.requires_grad for weight in gradients.weights))
-
 
 class _SkippedStep(Exception):
     pass
@@ -613,12 +490,3 @@ def active_session(certain: bool = True) -> Session | None:
     if certain and registry.active() is not None:
         registry.drop_abandoned()
     return getattr(registry.active(), "owner", None)
-
-
-def remove_abandoned(model: nn.Module) -> None:
-    """Take off `model` what a run that no longer exists has left on it."""
-    model = unwrap(model)
-    if PROTECTION not in vars(model) and not any(models.has(model) for models in registry.in_force()):
-        regions.remove(model)
-        set_stand_ins(model.modules(), lambda module: False)
-        plan_saving.take_savers_off(model, None)

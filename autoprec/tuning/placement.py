@@ -22,7 +22,7 @@ from autoprec.storage.journal import Journal
 class Placement:
     """A plan is about the run's first model, and names the modules of the others with a prefix.
 
-    The model that trains comes first. It may arrive after a helper, whose entries then move to their prefix.
+    The model that trains comes first. It may arrive after an auxiliary one, whose entries then move to a prefix.
     """
 
     def __init__(self, config: AutoPrecConfig, hardware: Hardware, journal: Journal) -> None:

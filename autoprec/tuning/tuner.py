@@ -21,13 +21,12 @@ from autoprec.planning.progress import Progress
 from autoprec.planning.scale import first_scale, fitting_scale, without_scale
 from autoprec.planning.schedule import WATCH_EVERY, check_price
 from autoprec.planning.stationary import gradients_vanish
-from autoprec.planning.summary import describe
 from autoprec.profiling.probe import Batch, Prober, Reference
 from autoprec.profiling.ties import entries_for_ties
 from autoprec.runtime.auxiliary import AuxiliaryModel
 from autoprec.runtime.linear import linear_kind
 from autoprec.storage.journal import Journal
-from autoprec.tuning import causes
+from autoprec.tuning import announcements, causes
 from autoprec.tuning.fusing import with_fusions
 from autoprec.tuning.trials import ISOLATING_TRIALS, Fit, Trials
 
@@ -186,7 +185,8 @@ class Tuner:
             plan = dataclasses.replace(plan, entries=tuple(named.get(entry.module, entry) for entry in plan.entries))
         # The ranges that one rank has seen alone are part of the plan too.
         self.diverged |= not prober.ranks.together and plan != self.plan
-        self._tell_of_dropped(plan)
+        if not self.progress.warmup_left:
+            announcements.tell_of_dropped_fusions(self._journal, self.plan, plan)
         self.plan = plan
         # A new fusion waits for the end of the step.
         prober.models.fuse(tuple(kind for kind in prober.models.precision.fusions if kind in plan.fused))
@@ -198,17 +198,8 @@ class Tuner:
         # Warm-up ends by showing the whole plan.
         if not self.progress.warmup_left:
             self.progress.plan_changes += 1
-            lines = "".join(f"\n  {line}" for line in describe(added))
-            modules = [entry.module for entry in added]
-            self._journal.note("plan_change", f"step {self._journal.step}: widened{lines}", modules=modules)
+            announcements.tell_of_widening(self._journal, added)
             self._journal.save_plan(plan)
-
-    def _tell_of_dropped(self, plan: Plan) -> None:
-        for fusion in () if self.progress.warmup_left else plan.fusions:
-            if fusion.dropped and fusion.kind in self.plan.fused:
-                self._journal.note(
-                    "fusion", f"step {self._journal.step}: no longer fused: {fusion}, as {fusion.dropped}."
-                )
 
     def join(self, prober: Prober) -> None:
         """Give every rank the widest of their plans."""
@@ -318,7 +309,7 @@ class Tuner:
             )
             fit = dataclasses.replace(fit, plan=fit.plan.with_entries(entries))
             if (part := trials.worst_part(fit, limit)).error > limit:
-                self._warn_inexact(part.error, limit, f" of {part.name}")
+                announcements.warn_inexact(self._journal, part.error, limit, f" of {part.name}")
         progress.part_error = part.error
         return fit
 
@@ -353,7 +344,7 @@ class Tuner:
             fit = trials.within_tolerance(fit, tolerance, budget, count)
         progress.out_of_reach = fit.error if fit.error > tolerance else 0.0
         if progress.out_of_reach and not progress.warmup_left:
-            self._warn_inexact(fit.error, tolerance)
+            announcements.warn_inexact(self._journal, fit.error, tolerance)
         return fit
 
     @contextlib.contextmanager
@@ -383,41 +374,6 @@ class Tuner:
         scale = " with a loss scale" if self._scaler.scaling else ""
         self._journal.note(
             "format", f"{reason}. The run goes on in fp16{scale}, which has three more bits at the same speed."
-        )
-
-    def announce(self) -> None:
-        """Before a run's first pass: say why it will be slow to start, or show the saved plan that spares it that."""
-        if self.progress.warmup_left and not self.progress.calibrated:
-            self._journal.say(
-                "warming up: it holds your first batches against fp32. That takes as long as 5 to 30 ordinary steps, "
-                "and more if it has to search, so a progress bar's first estimate is too long."
-            )
-        elif self._config.plan is not None and not self.progress.steps:
-            self._journal.say(f"{self.plan}\n  (all as measured when the saved plan was made)")
-
-    def show_plan(self) -> None:
-        """Print and save the plan, and warn if it is inexact or slow."""
-        error, tolerance = self.plan.gradient_error, self._config.tolerance
-        self._journal.note("plan", str(self.plan), gradient_error=error, share_16bit=self.plan.share_16bit)
-        self._journal.save_plan(self.plan)
-        # A loss that is verified in part has an error too, which the plan does not claim.
-        worst = error if error is not None else self.progress.out_of_reach
-        if tolerance is not None and worst > tolerance:
-            self._warn_inexact(worst, tolerance)
-        if self.plan.estimate and self.plan.estimate.fp32_is_as_fast:
-            self._journal.warn(
-                "slow",
-                f"fp32 would be about as fast as this plan. The {self.plan.estimate}. "
-                "If memory allows, set dtype to fp32.",
-            )
-
-    def _warn_inexact(self, error: float, tolerance: float, whose: str = "") -> None:
-        self._journal.warn(
-            "inexact",
-            f"the search could not reach the tolerance of {percent(tolerance)}: the gradient error{whose} is "
-            f"{percent(error)}, and no choice of modules in fp32 cures it. Training goes on with the best plan found. "
-            "Look for an override, or for a cast to 16 bits in the model or the loss.",
-            error=error,
         )
 
 

@@ -22,7 +22,7 @@ from autoprec.runtime.backward_code import BackwardCode
 from autoprec.runtime.models import Role
 from autoprec.runtime.sizes import Sizes, is_much_longer, kind_of, largest, noting_sizes, sizes_of
 from autoprec.runtime.trees import outer_modules
-from autoprec.tuning import causes
+from autoprec.tuning import announcements, causes
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
 from autoprec.tuning.tuner import Verification
@@ -172,7 +172,7 @@ class Verifier:
                 enough = context.config.warmup_steps == "auto" and verified and context.tuner.is_healthy
                 progress.warmup_left = 0 if enough else progress.warmup_left - 1
                 if not progress.warmup_left:
-                    context.tuner.show_plan()
+                    announcements.show_plan(context.journal, context.tuner.plan, progress, context.config)
             else:
                 context.journal.save_plan(context.tuner.plan)
         elif not progress.warmup_left and (results or not progress.next_check):

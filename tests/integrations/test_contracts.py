@@ -86,3 +86,17 @@ def test_bitsandbytes_attributes(bits, names, tmp_path):
     assert linear_kind(layer) == f"{bits}bit"
     assert all(hasattr(layer, name) for name in names)
     assert getattr(layer.weight, "quant_state" if bits == 4 else "SCB") is not None
+
+
+def test_a_causal_models_loss_can_be_replaced_for_one_call():
+    model = cases.causal()
+    assert (model.loss_type, model.loss_function.__name__) == ("ForCausalLM", "ForCausalLMLoss")
+    assert parameters(model.loss_function)[:5] == [
+        "labels",
+        "vocab_size",
+        "num_items_in_batch",
+        "ignore_index",
+        "shift_labels",
+    ]
+    vars(model)["_loss_function"] = lambda *args, **kwargs: torch.tensor(7.0)
+    assert model(**cases.batch()).loss == 7

@@ -38,3 +38,10 @@ def test_a_version_2_plan_opens_whole():
 def test_a_wrong_edit_is_explained(changes, message):
     with pytest.raises(AutoPrecError, match=message):
         Plan.from_dict({**Plan.load(SAMPLES / "v2").to_dict(), **changes})
+
+
+def test_a_plan_with_fusions_and_storage_opens_whole():
+    saved, plan = json.loads((SAMPLES / "v3/autoprec_plan.json").read_text()), Plan.load(SAMPLES / "v3")
+    assert plan.to_dict() == saved
+    assert plan.fused == ("norm", "gated", "rotary", "cross-entropy")
+    assert {one.extra_bits for one in plan.storage} == {0, 16}

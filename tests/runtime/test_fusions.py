@@ -339,3 +339,39 @@ def test_fusions_wait_for_a_graph_of_another_optimizer():
         session.update(optimizer)
         session.close_step(clear=True)
         assert bool(regions.fused_in(first)) == is_fused
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """As Liger's are built: it takes the gradient of each chunk in the forward pass."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight, targets):
+        of_chunk = torch.func.grad_and_value(lambda rows, own: F.cross_entropy(rows @ weight.T, own, reduction="sum"))
+        parts, losses = zip(*map(of_chunk, hidden.chunk(3), targets.chunk(3)), strict=True)
+        ctx.save_for_backward(torch.cat(parts) / len(targets))
+        return sum(losses) / len(targets)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0] * gradient, None, None
+
+
+def test_under_a_chunked_loss_a_run_is_verified_and_fused():
+    def loss(model):
+        hidden = model.get_base_model().model(BATCH["input_ids"]).last_hidden_state
+        return ChunkedLoss.apply(hidden.flatten(0, 1), model.lm_head.weight, BATCH["input_ids"].flatten())
+
+    model = adapted(cases.causal().half())
+    loss(exact := copy.deepcopy(model).float()).backward()
+    engine = engine_for(model, warmup_steps=1)
+    for _ in range(2):
+        engine.backward(lambda: loss(model))
+        assert gradient_error(gradients(model), gradients(exact)) < 0.005
+        assert engine.step()
+    assert engine.plan.gradient_error < 0.005
+    assert "lora" in regions.fused_in(model)
+
+
+def test_a_compiled_model_is_verified_and_not_fused():
+    engine = warmed_up(torch.compile(adapted(cases.causal(num_hidden_layers=1).half()), backend="eager"))
+    assert (engine.plan.fusions, engine.plan.gradient_error < 0.005) == ((), True)

@@ -97,3 +97,12 @@ def test_a_loops_checkpoint_from_the_second_release_resumes_with_its_loss_line_i
     assert gradient_error(gradients(model), gradients(exact)) < 0.01
     assert (state["progress"]["steps"], set(Plan.from_dict(state["plan"]).policies)) == (4, {"1", "@loss"})
     assert "widened" not in said()
+
+
+def test_a_model_pickled_with_its_fusions_keeps_them():
+    model = torch.load(SAMPLES / "v3" / "fused_lora.pt", weights_only=False)
+    assert set(regions.fused_in(model)) == {"lora", "norm", "gated", "rotary", "cross-entropy"}
+    plain = copy.deepcopy(model)
+    regions.remove(plain)
+    found, exact = (one(TOKENS, labels=TOKENS).loss for one in (model, plain.float()))
+    assert 0 < abs(found / exact - 1) < 0.001

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from pathlib import Path
 
 import cases
 import pytest
@@ -236,3 +237,25 @@ def test_after_remove_the_model_and_the_optimizer_run_as_in_stock():
 def test_another_word_for_storage_is_refused():
     with pytest.raises(AutoPrecError, match="storage is 'bf16'; use auto or fp32"):
         AutoPrec(model_in(), None, {"storage": "bf16"})
+
+
+def sample_run(dtype, start=None, count=4):
+    """That of the stored sample. Its gradient is the same in every step."""
+    layer = torch.nn.Linear(128, 128, bias=False)
+    layer.weight.data = torch.linspace(0.5, 1, 128 * 128).view(128, 128).bfloat16().to(dtype)
+    optimizer = torch.optim.AdamW(layer.parameters(), 1e-4, weight_decay=0)
+    engine = AutoPrec(layer, optimizer, {"dtype": "bf16"})
+    parts = {"model": layer, "optimizer": optimizer, "autoprec": engine}
+    for key, state in (start or {}).items():
+        parts[key].load_state_dict(state)
+    for _ in range(count):
+        engine.backward(lambda: layer(torch.ones(1, 128)).float().sum())
+        assert engine.step()
+    return {key: part.state_dict() for key, part in parts.items()}
+
+
+def test_a_stored_checkpoint_with_extra_bits_resumes_whole():
+    saved = torch.load(Path(__file__).parents[1] / "samples/v3/extra_bits.pt")
+    resumed, whole = sample_run(torch.bfloat16, saved), sample_run(torch.bfloat16, count=8)
+    assert torch.equal(resumed["model"]["weight"], whole["model"]["weight"])
+    assert torch.equal(*(run["optimizer"]["state"][0][BITS_KEY] for run in (resumed, whole)))

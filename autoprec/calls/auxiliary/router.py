@@ -55,7 +55,8 @@ class AuxiliaryRouter:
         if not guard.in_16_bits:
             return guard.run(call)
         if is_found(model.prefix) and not guard.is_known:
-            self._context.journal.once("helper", f"found a helper, the {model}. The plan calls it {model.prefix}.")
+            found = f"your step also calls the {model}, which is now checked too. The plan calls it {model.prefix}."
+            self._context.journal.once("helper", found)
         if model.note_format(models.precision, guard.has_own_autocast):
             models.apply(models.policies)
         if not guard.is_method and models.is_looking:

@@ -78,7 +78,7 @@ class LoopDetector:
     def _made(self, stock: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         self._script.add(optimizer)
-        self._look_for_early_helpers()
+        self._look_for_early_models()
 
     def _first_model(self, stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A model is being cast, moved or put in evaluation mode, and may encode data before there is an optimizer."""
@@ -86,10 +86,10 @@ class LoopDetector:
             self._until_first_model.close()
             # A worker process may be an inference server's.
             if multiprocessing.parent_process() is None:
-                self._look_for_early_helpers()
+                self._look_for_early_models()
         return stock(module, *args, **kwargs)
 
-    def _look_for_early_helpers(self) -> None:
+    def _look_for_early_models(self) -> None:
         self._until_first_model.close()
         if self._early is None:
             from autoprec.integrations.autocast.early_models import EarlyModels

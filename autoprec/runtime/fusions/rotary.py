@@ -92,5 +92,5 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
+        rotate: Any = _Rotation.apply if torch.is_grad_enabled() else _rotated
         return rotate(gradient, *ctx.saved_tensors, not ctx.transposed), None, None, None

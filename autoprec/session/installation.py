@@ -1,0 +1,163 @@
+"""`Installation`: puts a run on its models and into the process, keeps it there as they change, and takes it off."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+
+from torch import nn
+
+from autoprec._compat.torch_private import compiler_setting, metrics_hashed_by_identity
+from autoprec.calls.auxiliary.finder import AuxiliaryFinder
+from autoprec.calls.auxiliary.models import AuxiliaryModels
+from autoprec.planning.plan import Plan
+from autoprec.planning.policy import Policy
+from autoprec.runtime import master, regions, registry
+from autoprec.runtime.attention import set_stand_ins
+from autoprec.runtime.models import unwrap
+from autoprec.runtime.registry import PROTECTION
+from autoprec.runtime.sampling import checked_sampling
+from autoprec.runtime.tensors import HALVES
+from autoprec.storage import plan_saving
+from autoprec.tuning import announcements, causes
+from autoprec.tuning.audit import Audit
+from autoprec.tuning.context import Context
+from autoprec.tuning.master_weights import MasterWeights
+from autoprec.tuning.placement import Placement
+from autoprec.tuning.updates import UpdateChecks
+from autoprec.tuning.verifier import Verifier
+
+
+class Installation:
+    def __init__(
+        self,
+        context: Context,
+        placement: Placement,
+        audit: Audit,
+        verifier: Verifier,
+        auxiliaries: AuxiliaryModels,
+        finder: AuxiliaryFinder,
+    ) -> None:
+        self._context, self._placement, self._audit, self._verifier = context, placement, audit, verifier
+        self._auxiliaries, self._finder = auxiliaries, finder
+        self.masters = MasterWeights(context)
+        self.updates = UpdateChecks(context, self.masters)
+        self.until_removed = contextlib.ExitStack()
+        # How many weights were trainable when the run was last checked over, or None if that is due, and how many of
+        # them in 16 bits.
+        self._checked_weights: int | None = None
+        self._checked_halves = 0
+        # The ids of the optimizers that have stepped since all last had.
+        self._stepped: set[int] = set()
+
+    def note_new_model(self) -> None:
+        self._checked_weights = None
+
+    def place(self, plan: Plan, training: bool = False) -> None:
+        """Fit the plan to the models' names. It does not touch the models."""
+        context = self._context
+        plan = context.tuner.plan = self._placement.place(plan, context.models, training)
+        context.scale.scaling = plan.needs_scale and not context.progress.unscaled
+
+    def start(self, training: bool, audit: bool, saved_plan: plan_saving.PlanSource | None, in_step: bool) -> None:
+        """See `Session.start`. Fusions do not change `in_step`."""
+        context, models, gradients = self._context, self._context.models, self._context.gradients
+        if not models.in_force:
+            self._patch_process()
+        gradients.watch(())
+        models.assign_roles(gradients.held)
+        gradients.watch(models.named_parameters().values())
+        if audit:
+            self._audit.check_weights()
+        # Two plans cannot be in force on one model.
+        for protection in {vars(module).get(PROTECTION) for model in models.all for module in model.modules()}:
+            if protection is not None and protection.session is not models.owner:
+                protection.remove()
+        if training:
+            self.masters.settle(is_final=False)
+            self._finder.look()
+        self.masters.prepare()
+        for model in models.all:
+            master.upcast_statistics(model)
+        self._auxiliaries.refresh()
+        self.place(context.tuner.plan, training)
+        self.apply(with_fusions=not in_step)
+        plan_saving.put_savers_on(models, saved_plan or context.tuner)
+        self._checked_weights = None
+
+    def apply(self, with_fusions: bool = True) -> None:
+        context, plan = self._context, self._context.tuner.plan
+        context.models.apply(plan.policies)
+        if with_fusions:
+            context.models.fuse(plan.fused if context.gradients.optimizers else ())
+
+    def before_pass(self, in_step: bool, adds_to_gradients: bool) -> None:
+        """Before a closure, or a guarded call, that a backward pass may follow."""
+        if not in_step or self._checked_weights is None:
+            self._check_over(in_step)
+        if adds_to_gradients and self.masters.widen_sums():
+            self._checked_halves = -1
+
+    def after_step(self, stepped: Iterable[object]) -> None:
+        """Until each optimizer has had its step, a graph may be waiting whose checkpoints must repeat as they ran."""
+        self._stepped.update(map(id, stepped))
+        if self._stepped.issuperset(map(id, self._context.gradients.optimizers)):
+            self._stepped.clear()
+            self._context.models.fuse(self._context.tuner.plan.fused)
+
+    def remove(self) -> None:
+        context = self._context
+        context.gradients.rescale(1.0)
+        self.masters.remove()
+        self.until_removed.close()
+        self._verifier.after_forward()
+        self._audit.remove_repairs()
+        for model in context.models.all:
+            plan_saving.take_savers_off(model, context.tuner)
+        self._finder.finish()
+        self._auxiliaries.clear()
+        context.models.remove()
+
+    def _patch_process(self) -> None:
+        self.until_removed.enter_context(metrics_hashed_by_identity())
+        # torch.compile assumes that backward runs under autocast, which would overflow an fp32 region.
+        self.until_removed.enter_context(compiler_setting("backward_pass_autocast", "off"))
+        if self._context.tuner.plan.dtype is not Policy.FP32:
+            self.until_removed.callback(weakref.finalize(self, checked_sampling().close))
+            self.until_removed.callback(weakref.finalize(self, self._verifier.watch_backward_code().close))
+
+    def _check_over(self, in_step: bool) -> None:
+        """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""
+        self._audit.check_ranks()
+        context, gradients, masters = self._context, self._context.gradients, self.masters
+        gradients.refresh()
+        dtypes = [weight.dtype for weight in gradients.weights if weight.requires_grad]
+        known, halves = self._checked_weights, sum(map(dtypes.count, HALVES))
+        if has_loaded := bool(halves) and masters.has_changed():
+            self.updates.start_over()
+        if known is not None and len(dtypes) <= known and halves == self._checked_halves and not has_loaded:
+            return
+        self.start(training=True, audit=True, saved_plan=None, in_step=in_step)
+        if masters.settle(is_final=True):
+            self.apply(with_fusions=False)
+        self._checked_halves = len(masters.kept)
+        for broken in context.ranks.gather(causes.broken_weights(context.models)):
+            if broken:
+                raise context.journal.stop(broken)
+        if context.ranks.size > 1:
+            context.tuner.join(context.prober)
+        masters.describe()
+        context.journal.save_plan(context.tuner.plan)
+        if known is None:
+            announcements.announce(context.journal, context.tuner.plan, context.progress, context.config)
+        self._checked_weights = max(known or 0, sum(weight.requires_grad for weight in gradients.weights))
+
+
+def remove_abandoned(model: nn.Module) -> None:
+    """Take off `model` what a run that no longer exists has left on it."""
+    model = unwrap(model)
+    if PROTECTION not in vars(model) and not any(models.has(model) for models in registry.in_force()):
+        regions.remove(model)
+        set_stand_ins(model.modules(), lambda module: False)
+        plan_saving.take_savers_off(model, None)
