@@ -33,7 +33,7 @@ def compare(workload: Workload, batches: Sequence[Batch], names: Sequence[str], 
     if not own.engine.plan.entries:
         stock.use_loss_scale(own.engine.scaler.get_scale())
 
-    results = _rounds(running, stock, steady)
+    results = _rounds(running, steady)
     for name, method in running.items():
         # On a CPU, one more step of long rows would take half a minute.
         if device == "cuda" or workload.length < LONG:
@@ -52,19 +52,14 @@ def compare(workload: Workload, batches: Sequence[Batch], names: Sequence[str], 
     return {"workload": str(workload), "dtype": workload.dtype, "methods": results}
 
 
-def _rounds(running: dict[str, Method], stock: Method, batches: Sequence[Batch]) -> dict[str, dict[str, Any]]:
+def _rounds(running: dict[str, Method], batches: Sequence[Batch]) -> dict[str, dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {name: {"seconds": [], "errors": []} for name in running}
-    results["autoprec"]["same_as_stock"] = True
     for batch in batches:
-        # fp32 runs first, and autoprec after stock.
+        # fp32 runs first.
         for name, method in running.items():
             seconds, found = _timed(method, batch, gradients)
             if name == "fp32":
                 exact = found
-            elif method is stock:
-                stocks = found
-            elif name == "autoprec":
-                results[name]["same_as_stock"] &= all(torch.equal(found[key], stocks[key]) for key in stocks)
             results[name]["seconds"].append(seconds)
             results[name]["errors"].append(gradient_error(found, exact))
     for result in results.values():

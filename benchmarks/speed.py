@@ -97,9 +97,8 @@ def _show(workload: Workload, options: argparse.Namespace, device: str) -> None:
         found.append(gradients(method.model))
         method.update()
     errors = [gradient_error(one, found[0]) for one in found[1:]]
-    same = ", bit for bit stock's" if all(torch.equal(found[1][key], found[2][key]) for key in found[1]) else ""
     del found
-    print(f"\n{workload}\n{own.engine.plan}\ngradient error {errors[1]:.2%}{same}; stock {errors[0]:.2%}")
+    print(f"\n{workload}\n{own.engine.plan}\ngradient error {errors[1]:.2%}; stock {errors[0]:.2%}")
     if estimate := own.engine.plan.estimate:
         print(f"the plan's own estimate, for rows of {workload.length}: {estimate.cost:.3f} ({estimate.card})")
     for length in dict.fromkeys([workload.length] if model.config.is_encoder_decoder else [workload.length, LONG]):

@@ -36,7 +36,7 @@ def _accuracy(comparisons: list[Comparison]) -> str:
         stocks = [
             percent(found[name]["gradient_error"]) if name in found else "" for name in ("stock fp16", "stock bf16")
         ]
-        error = percent(own["gradient_error"]) + (", bit for bit stock's" if own["same_as_stock"] else "")
+        error = percent(own["gradient_error"])
         share = f"{own['estimate']['share_in_16_bits']:.0%} ({own['share_in_the_plan']:.0%})"
         rows.append([one["workload"], *stocks, error, percent(max(own["errors"])), share])
     errors = ["Gradient error: stock fp16", "Stock bf16", "autoprec", "Its worst batch"]

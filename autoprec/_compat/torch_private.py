@@ -27,9 +27,6 @@ without_autocast = torch._C._DisableAutocast
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 # Unlike torch.compiler.disable, this imports the compiler only at the first call.
 never_compiled: Any = torch._disable_dynamo
-_VMAP_MODES = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")).add(
-    torch._C.DispatchKey.FuncTorchVmapMode
-)
 
 
 def without_dispatch() -> Any:
@@ -93,7 +90,8 @@ def without_functorch() -> Any:
 
 def outside_vmap() -> Any:
     """A block for tensors that are no batch, in which random numbers may be drawn though a batch of gradients runs."""
-    return torch._C._ExcludeDispatchKeyGuard(_VMAP_MODES)
+    legacy = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+    return torch._C._ExcludeDispatchKeyGuard(legacy.add(torch._C.DispatchKey.FuncTorchVmapMode))
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:

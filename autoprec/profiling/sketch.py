@@ -13,7 +13,7 @@ from autoprec.runtime.tensors import HALVES, local
 
 # Prime, so that a bucket never lines up with a column of a weight matrix.
 _BUCKETS = 1021
-_FEWEST_ROWS = 64
+_FEWEST_ROWS = 32
 
 
 @torch.no_grad()

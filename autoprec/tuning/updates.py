@@ -27,12 +27,16 @@ from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
 
 _TENSORS, _SHADOWS = 32, 5
+# Rounding is new in each step, while momentum carries an update over some tens. Fewer steps overstate the error.
+_FAIR_STEPS = 32
 
 
 @dataclasses.dataclass
 class _Shadow:
     """A sample of one weight that the optimizer also updates in fp32, with a state of its own."""
 
+    # The steps that it has yet to follow before its error counts.
+    waits: int
     state: dict[str, Any] | None = None
     # The sums of its updates, and of the stored weight's.
     exact: Any = 0.0
@@ -46,6 +50,7 @@ class UpdateChecks:
         self._context, self._masters = context, masters
         # By the id of a weight.
         self._shadows: weakref.WeakKeyDictionary[Optimizer, dict[int, _Shadow]] = weakref.WeakKeyDictionary()
+        self._last_rates: weakref.WeakKeyDictionary[Optimizer, float] = weakref.WeakKeyDictionary()
         self._error: float | None = None
 
     def measuring(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
@@ -87,7 +92,8 @@ class UpdateChecks:
         yield
         for (weight, shadow), start in zip(shadowed, before, strict=True):
             shadow.found += sample_of(weight.values(weight.sample)) - start
-        if shadowed and (due or self._context.tuner.plan.update_error is None):
+            shadow.waits -= 1
+        if shadowed and shadowed[0][1].waits <= 0 and (due or self._context.tuner.plan.update_error is None):
             self._report([shadow for _, shadow in shadowed], _rate_is_up(shadowed[0][0].group))
 
     def _look(self, weights: Sequence[StoredWeight]) -> None:
@@ -131,17 +137,25 @@ class UpdateChecks:
             context.journal.note("storage", message)
 
     def _shadowed(self, weights: Sequence[StoredWeight]) -> list[tuple[StoredWeight, _Shadow]]:
-        """They are picked once the learning rate is up. A whole tensor is dear, so then it is only the smallest."""
+        """They are picked once the learning rate has risen. A whole tensor is dear, so then it is only the smallest."""
         if not weights or self._context.config.tolerance is None:
             return []
         first = weights[0]
-        if first.optimizer not in self._shadows and _rate_is_up(first.group):
+        if first.optimizer not in self._shadows and self._has_risen(first):
             every = len(weights) // _SHADOWS + 1
             smallest = min(weights, key=lambda one: one.weight.numel())
             picked = weights[every // 2 :: every] if first.family.elementwise else [smallest]
-            self._shadows[first.optimizer] = {id(one.weight): _Shadow() for one in picked}
+            self._shadows[first.optimizer] = {
+                id(one.weight): _Shadow(min(one.steps + 1, _FAIR_STEPS)) for one in picked
+            }
         shadows = self._shadows.get(first.optimizer, {})
         return [(one, shadows[id(one.weight)]) for one in weights if id(one.weight) in shadows]
+
+    def _has_risen(self, weight: StoredWeight) -> bool:
+        if not isinstance(rate := weight.group.get("lr"), int | float):
+            return True
+        last, self._last_rates[weight.optimizer] = self._last_rates.get(weight.optimizer, 0.0), rate
+        return rate > 0 and not last < rate < _full_rate(weight.group)
 
     def _report(self, shadows: Sequence[_Shadow], rate_is_up: bool) -> None:
         context = self._context

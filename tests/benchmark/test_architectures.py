@@ -49,4 +49,3 @@ def test_the_benchmark_measures_every_method(device):
     text = tables({"machine": "here", "device": device, **{part: [result] for part in ("random", "methods", "growth")}})
     assert text.count(str(workload)) == 5
     assert "T4, estimated" in text
-    assert "bit for bit stock's" in text

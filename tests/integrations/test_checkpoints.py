@@ -33,12 +33,17 @@ MODELS = {
 
 @pytest.mark.parametrize("case", MODELS)
 def test_resume_is_bit_identical_and_does_not_profile_again(case, tmp_path):
-    unbroken = trained(MODELS[case](), DATA, tmp_path, **SAVING)
+    def counted():
+        model = MODELS[case]()
+        model.register_forward_pre_hook(lambda *args: calls.append(1))
+        return model
+
+    calls = []
+    unbroken = trained(counted(), DATA, tmp_path, **SAVING)
     # The first is in the middle of warm-up.
     for step in (1, 5):
-        model, calls = MODELS[case](), []
-        model.register_forward_pre_hook(lambda *args, calls=calls: calls.append(1))
-        resumed = trained(model, DATA, tmp_path / "again", resume=str(tmp_path / f"checkpoint-{step}"))
+        calls.clear()
+        resumed = trained(counted(), DATA, tmp_path / "again", resume=str(tmp_path / f"checkpoint-{step}"))
         assert same_weights(weights(resumed.model), weights(unbroken.model))
         assert resumed.autoprec.state_dict() == unbroken.autoprec.state_dict()
     assert len(calls) == 3
@@ -67,7 +72,7 @@ def test_a_stock_checkpoint_resumes_with_a_calibrated_scale(state, tmp_path, sai
 @pytest.mark.parametrize(("stock", "settings"), [(StockTrainer, {}), (tf.Trainer, {"fp16": False, "bf16": True})])
 def test_stock_resumes_from_an_autoprec_checkpoint(stock, settings, tmp_path):
     data = cases.rows(CALM[:5])
-    unbroken = trained(cases.causal(), data, tmp_path, **SAVING, **settings)
+    unbroken = trained(cases.causal(), data, tmp_path, extra={"autoprec": {"fuse": False}}, **SAVING, **settings)
     with rehearsal("cpu", torch.bfloat16) if settings else contextlib.nullcontext():
         resumed = trained(cases.causal(), data, tmp_path, stock, resume=str(tmp_path / "checkpoint-3"), **settings)
     assert same_weights(weights(resumed.model), weights(unbroken.model))

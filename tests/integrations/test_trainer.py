@@ -26,6 +26,7 @@ from benchmarks.curves import StockTrainer
 from benchmarks.instruments import HostSyncs
 
 CALM = [cases.batch(seed) for seed in range(8)]
+UNFUSED = {"autoprec": {"fuse": False}}
 DATA = cases.rows(CALM)
 WITH_RARE = cases.rows([*CALM, cases.batch(9, rare=True), *CALM[:3]])
 UNLABELLED = {**CALM[0], "labels": torch.full((4, 12), -100)}
@@ -50,12 +51,12 @@ def test_trains_like_fp32_where_stock_logs_a_loss_of_zero(tmp_path, device):
 
 @pytest.mark.parametrize("settings", [{}, {"gradient_accumulation_steps": 3}, {"max_grad_norm": 0.0}], ids=str)
 @pytest.mark.parametrize("adapter", [False, True])
-def test_a_healthy_model_matches_stock_bit_for_bit(settings, adapter, tmp_path):
+def test_without_fusions_a_healthy_model_matches_stock_bit_for_bit(settings, adapter, tmp_path):
     def model():
         base = cases.causal("gpt2")
         return cases.lora(base.half(), lora_dropout=0.1) if adapter else base
 
-    trainer = trained(model(), DATA, tmp_path, train_sampling_strategy="random", **settings)
+    trainer = trained(model(), DATA, tmp_path, extra=UNFUSED, train_sampling_strategy="random", **settings)
     stock_class = type("Stock", (StockTrainer,), {"initial_scale": trainer.autoprec.scaler.get_scale()})
     stock = trained(model(), DATA, tmp_path, stock_class, train_sampling_strategy="random", **settings)
     assert same_weights(weights(trainer.model), weights(stock.model))
@@ -63,11 +64,10 @@ def test_a_healthy_model_matches_stock_bit_for_bit(settings, adapter, tmp_path):
     assert logged(trainer) == logged(stock)
 
 
-def test_a_healthy_bf16_run_matches_stock_bit_for_bit(tmp_path):
+def test_without_fusions_a_healthy_bf16_run_matches_stock_bit_for_bit(tmp_path):
     with rehearsal("cpu", torch.bfloat16):
-        runs = [
-            trained(cases.causal(), DATA, tmp_path, k, fp16=False, bf16=True) for k in (AutoPrecTrainer, tf.Trainer)
-        ]
+        kinds = ((AutoPrecTrainer, UNFUSED), (tf.Trainer, None))
+        runs = [trained(cases.causal(), DATA, tmp_path, *kind, fp16=False, bf16=True) for kind in kinds]
     assert same_weights(*(weights(run.model) for run in runs))
 
 

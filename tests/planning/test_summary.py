@@ -89,7 +89,7 @@ def test_the_share_of_an_update_that_stock_keeps_is_that_of_a_stock_run(rate, is
     train(engine := AutoPrec(model, torch.optim.AdamW(model.parameters(), rate), {"dtype": "bf16"}), model, 1)
     update, rounded = flat(model) - start, flat(stock) - start
     assert engine.plan.updates.kept == pytest.approx(float(rounded @ update / (update @ update)), abs=0.03)
-    assert ("would have kept" in engine.plan.verdict, "fine" in engine.plan.verdict) == (is_lost, not is_lost)
+    assert ("would keep" in engine.plan.verdict, "fine" in engine.plan.verdict) == (is_lost, not is_lost)
     assert Plan.from_dict(engine.plan.to_dict()).updates == engine.plan.updates
 
 

@@ -118,7 +118,9 @@ def test_a_bf16_run_that_needs_more_bits_everywhere_goes_over_to_fp16_and_says_s
     assert "The run goes on in fp16 with a loss scale" in said()
 
 
-def test_in_fp16_such_a_run_keeps_no_second_copy_of_its_bf16_weights():
+def test_in_fp16_such_a_run_keeps_no_second_copy_of_its_bf16_weights(monkeypatch):
+    # The tracer has an autograd function, for which the run would give up its loss scale.
+    monkeypatch.setattr("autoprec.runtime.backward_code._note", lambda is_users: None)
     model = cases.lora(cases.causal(hidden_size=256).bfloat16(), target_modules=["q_proj"])
     engine = autoprec_errors(model, BATCHES[:1], warmup_steps=1, **STRICT)[1]
     with tracing(model.parameters()) as trace:

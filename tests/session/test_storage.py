@@ -259,3 +259,15 @@ def test_a_stored_checkpoint_with_extra_bits_resumes_whole():
     resumed, whole = sample_run(torch.bfloat16, saved), sample_run(torch.bfloat16, count=8)
     assert torch.equal(resumed["model"]["weight"], whole["model"]["weight"])
     assert torch.equal(*(run["optimizer"]["state"][0][BITS_KEY] for run in (resumed, whole)))
+
+
+def test_a_rising_learning_rate_raises_no_false_alarm(said):
+    model = model_in()
+    engine = AutoPrec(model, optimizer := adamw(model, 1e-5), {"dtype": "bf16"})
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 30, 1))
+    for step in range(66):
+        engine.backward(lambda step=step: loss_of(model, cases.batch(step)))
+        engine.step()
+        scheduler.step()
+    assert 0 < engine.plan.update_error < 0.05
+    assert "set storage to fp32" not in said()

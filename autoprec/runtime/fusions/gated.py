@@ -45,7 +45,7 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
     for name, child in module.named_children():
         if next(child.parameters(), None) is not None:
             members[name] = functools.partial(layer, name)
-        elif not child._modules and only_computes(child, class_forward(child)):
+        elif not (child._modules or child._buffers) and only_computes(child, class_forward(child)):
             members[name] = functools.partial(class_forward(child), child)
         else:
             return None

@@ -69,6 +69,8 @@ def operations_of(module: nn.Module, inputs: torch.Tensor, **members: Any) -> tu
 
     They must be the same in training and in evaluation.
     """
+    # It must reach none of the real layers or weights, as a `Sequential` would by iterating.
+    members |= {"_modules": {name: members[name] for name in module._modules}, "_parameters": {}}
     found = []
     for training in (True, False):
         copy = object.__new__(type(module))
@@ -129,7 +131,8 @@ def _is_harmless(module: nn.Module, name: str) -> bool:
     if name in vars(module):
         value = getattr(vars(module)[name], "func", vars(module)[name])
         is_torchs = inspect.isroutine(value) and str(value.__module__).partition(".")[0] == "torch"
-        return is_torchs or isinstance(value, bool | int | float | str | tuple | None)
+        values = value if isinstance(value, tuple) else (value,)
+        return is_torchs or all(isinstance(one, bool | int | float | str | None) for one in values)
     if not hasattr(nn.Module, name) and hasattr(type(module), name):
         return only_computes(module, getattr(type(module), name))
     return any(hasattr(one, name) for one in _TORCH)
