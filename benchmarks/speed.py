@@ -51,7 +51,8 @@ def estimated(method: Method, batch: Batch, length: int) -> Trace:
     # Attention on centred keys has more kernels once a row is four times as long as a head is wide.
     centred = isinstance(method, Auto) and Policy.CENTRED in method.engine.plan.policies.values()
     config: Any = method.model.config
-    shortest = 4 * getattr(config, "head_dim", config.hidden_size // config.num_attention_heads) if centred else 16
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    shortest = 4 * width if centred else 16
     return at_full_size(lambda rows, length: traced(method, resized(batch, rows, length)), length, shortest=shortest)
 
 
