@@ -28,6 +28,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecError, AutoPrecPlugin, AutoPrecTrainer
 from autoprec.hardware import Hardware
+from autoprec.planning.weight_storage import LEAST_LARGE
 from benchmarks.instruments import gradient_error, gradients
 
 CALM = [cases.batch(seed) for seed in range(20)]
@@ -378,7 +379,9 @@ def weights_in_bf16_train_on_both_ranks_and_resume(folder, sharded):
             optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
             job = Job(model, optimizer, CALM[:12], 1, [], {}, folder / name, asks_for="bf16")
             FRONT_ENDS[name].run(job)[0].remove()
-            assert float((values(model) - start) @ true / true.square().sum()) == pytest.approx(1, abs=0.08), name
+            # That has rounded the small weights back to bf16.
+            large = true * torch.cat([torch.full([w.numel()], w.numel() >= LEAST_LARGE) for w in model.parameters()])
+            assert float((values(model) - start) @ large / large.square().sum()) == pytest.approx(1, abs=0.08), name
             assert_agree(values(model).tolist())
         # Its weights are upcast inside DDP.
         model, _, engine = begin(torch.optim.Adamax)
