@@ -264,3 +264,9 @@ def test_dispatcher_and_compiler_internals():
     assert isinstance(torch.backends.cuda.matmul.fp32_precision, str)
     with pytest.raises(RuntimeError, match=r"cannot be converted to type .*overflow"):
         torch.ones(1).half().masked_fill(torch.tensor([True]), -1e9)
+
+
+def test_a_function_can_be_applied_without_the_python_around_it():
+    x = torch.ones(1, requires_grad=True)
+    private.applied(Double, x).backward()
+    assert x.grad == 2

@@ -168,6 +168,13 @@ def custom_functions_through(handler: Callable[..., Any]) -> patched:
     return patched(base, "apply", classmethod(apply))
 
 
+def applied(function: Any, *args: Any) -> Any:
+    """`function.apply` where no transform is at work, without the Python around it, unless a mode may watch."""
+    if torch._C._len_torch_function_stack():
+        return function.apply(*args)
+    return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
+
+
 def gradient_hooks(weight: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """The hooks that see the gradient of `weight`, and those that run once it has been added to `grad`."""
     return weight._backward_hooks or {}, getattr(weight, "_post_accumulate_grad_hooks", None) or {}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import in_functorch, is_batch_of_gradients
+from autoprec.planning.names import is_adapter
 from autoprec.planning.plan import Plan
 from autoprec.planning.policy import FP16_MIN_NORMAL
 from autoprec.runtime.models import Models
@@ -36,11 +37,12 @@ class DriftMonitor:
         # Of the outputs in fp16. They carry the loss scale.
         self._gradients: dict[str, torch.Tensor] = {}
         leaves = [name for name in self._known if not models.modules[name]._modules]
-        sampled = set(leaves[:: max(1, len(leaves) // _GRADIENTS_READ)])
-        self._hooks = [
-            models.modules[name].register_forward_hook(functools.partial(self._see, name, name in sampled))
-            for name in leaves
-        ]
+        layers = [name for name in leaves if not is_adapter(name)]
+        hooks = [(name, functools.partial(self._see, name)) for name in leaves]
+        # The base of a fused LoRA layer has no node of its own, and the whole layer's gradient is the same.
+        for name in layers[:: max(1, len(layers) // _GRADIENTS_READ)]:
+            hooks.append((name.removesuffix(".base_layer"), functools.partial(self._await_gradient, name)))
+        self._hooks = [models.modules[name].register_forward_hook(hook) for name, hook in hooks]
 
     def close(self) -> None:
         while self._hooks:
@@ -64,13 +66,18 @@ class DriftMonitor:
             return faint / peak
         return peak / max(known.activation_peak, _ORDINARY) if peak < math.inf else 1.0
 
-    def _see(self, name: str, with_gradient: bool, module: Any, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or self._models.precision.measuring:
-            return
-        if not in_functorch() and (result := next(floats(output), None)) is not None:
+    def _see(self, name: str, module: Any, inputs: Any, output: Any) -> None:
+        if (result := self._real(output)) is not None:
             self._outputs[name] = result.detach() if result.numel() <= _SMALL else _peak(result)
-            if with_gradient and result.dtype is torch.float16 and result.grad_fn is not None:
-                result.register_hook(functools.partial(_see_gradient, self._gradients, name))
+
+    def _await_gradient(self, name: str, module: Any, inputs: Any, output: Any) -> None:
+        if (result := self._real(output)) is not None and result.dtype is torch.float16 and result.grad_fn is not None:
+            result.register_hook(functools.partial(_see_gradient, self._gradients, name))
+
+    def _real(self, output: Any) -> torch.Tensor | None:
+        """Its first tensor, if it is one of a real, eager pass."""
+        is_other = torch.compiler.is_compiling() or self._models.precision.measuring or in_functorch()
+        return None if is_other else next(floats(output), None)
 
 
 def offset_peak(models: Models) -> torch.Tensor:

@@ -61,8 +61,14 @@ def _noting_retention(self: torch.Tensor) -> None:
 
 
 def _note_function(node: Any) -> None:
-    if (function := custom_function_of(node)) is not None:
-        name, home = function.__name__, function.__module__.partition(".")[0]
-        home = name.removeprefix(_OPERATOR).partition("_")[0] if name.startswith(_OPERATOR) else home
-        # That one calls a module's hooks.
-        _note(home not in _LIBRARIES or name == "BackwardHookFunction")
+    _note(_is_users(custom_function_of(node)))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_users(function: type | None) -> bool:
+    if function is None:
+        return False
+    name, home = function.__name__, function.__module__.partition(".")[0]
+    home = name.removeprefix(_OPERATOR).partition("_")[0] if name.startswith(_OPERATOR) else home
+    # That one calls a module's hooks.
+    return home not in _LIBRARIES or name == "BackwardHookFunction"

@@ -45,18 +45,23 @@ def linear(module: Any, kind: str, inputs: torch.Tensor, policy: Policy, fast: P
 
     bitsandbytes' own forward cannot follow a policy: it casts the input, and the bias in place.
     """
-    dense = kind in ("dense", "transposed")
-    weight = (module.weight.t() if kind == "transposed" else module.weight) if dense else _Dequantize(module, kind)
     arithmetic = Arithmetic(
         operands=DTYPES[operand_format(policy, fast)],
         fp32_result=policy in PRODUCTS,
         rescaled=REMEDIES[policy].rescales,
     )
-    output = product(inputs.reshape(-1, inputs.shape[-1]), weight, module.bias, arithmetic)
+    output = product(inputs.reshape(-1, inputs.shape[-1]), weight_of(module, kind), module.bias, arithmetic)
     # Without a bias, as in most heads, torch's result is no view either. FSDP warns of a model that returns one.
     reshape = torch.ops.aten._unsafe_view if module.bias is None else torch.reshape
     shaped: torch.Tensor = reshape(output, (*inputs.shape[:-1], output.shape[-1]))
     return shaped
+
+
+def weight_of(module: Any, kind: str) -> Any:
+    """The matrix, with a row for each output. For a quantized layer, a function that makes it."""
+    if kind in ("4bit", "8bit"):
+        return _Dequantize(module, kind)
+    return module.weight.t() if kind == "transposed" else module.weight
 
 
 class _Dequantize:

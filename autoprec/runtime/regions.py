@@ -171,7 +171,11 @@ def restore(model: nn.Module) -> None:
 
 def _restore(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        region = vars(module).get(_REGION)
+        fields = module.__dict__
+        region = fields.get(_REGION)
+        # The usual case, in a tenth of the time: this runs several times a pass.
+        if fields.get("forward") is region and "_old_forward" not in fields:
+            continue
         if region is not None and region.spec is not None and not region.is_reached:
             inside = region.inside
             _set(module, around_foreign_forward(region.spec, module), briefly=False)

@@ -13,6 +13,7 @@ from support import engine_for, fp32_gradients, loss_of, stock_gradients, traine
 from torch import nn
 
 from autoprec import AutoPrec, Plan
+from autoprec.profiling.drift import DriftMonitor
 from autoprec.profiling.probe import Batch, Prober
 from autoprec.runtime import fusions, regions
 from autoprec.runtime.fusions import lora
@@ -83,13 +84,33 @@ def test_a_fused_lora_step_has_fp32s_loss_and_gradients(weights, dtype, checkpoi
 
 def test_the_mask_that_is_drawn_again_is_the_forward_passes(device):
     inputs = torch.rand(64, 48, device=device).half().requires_grad_()
-    weight = torch.eye(48, device=device).requires_grad_()
+    weight, base = torch.eye(48, device=device).requires_grad_(), nn.Linear(48, 48, False, device, torch.float16)
+    base.requires_grad_(False).weight.zero_()
     for rows in (inputs, inputs.flatten()[3:-45].view(63, 48)):
-        _, dropped = lora._Down.apply(rows, weight, 0.5, False)
+        dropped = lora._Lora.apply(rows, weight, weight.detach(), (base, "dense", 1.0, 0.5, False))
         torch.rand(5, device=device)
         to_rows, to_weight = torch.autograd.grad(dropped.sum(), (rows, weight))
         assert torch.equal(to_rows, 2.0 * (dropped != 0).half())
         assert torch.allclose(to_weight[0], dropped.float().sum(0), rtol=2e-3)
+
+
+def test_lora_is_fused_over_transposed_weights():
+    model = adapted(cases.causal("gpt2").half(), lora_dropout=0.25, fan_in_fan_out=True)
+    exact, engine = copy.deepcopy(model).float(), warmed_up(model)
+    found = gradients_under(engine, model)[0]
+    torch.manual_seed(1)
+    loss_of(exact, BATCH).backward()
+    assert "lora" in engine.plan.fused
+    assert gradient_error(found, gradients(exact)) < 0.003
+
+
+def test_the_gradients_of_fused_layers_are_watched():
+    model = adapted(cases.causal().half())
+    engine = warmed_up(model)
+    monitor = DriftMonitor(engine._session._context.models, engine.plan)
+    gradients_under(engine, model)
+    monitor.close()
+    assert any(name.endswith("base_layer") for name in monitor._gradients)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
@@ -209,6 +230,7 @@ def test_hooks_fire_and_see_what_they_see_in_stock(part):
 
 def test_variants_and_switched_adapters_run_as_they_are_written():
     assert "lora" not in kinds_in(adapted(cases.causal(), use_dora=True))
+    assert "lora" not in kinds_in(adapted(cases.causal(attention_bias=True, mlp_bias=True), bias="all"))
     assert "lora" not in kinds_in(adapted(cases.causal(attention_bias=True, mlp_bias=True), lora_bias=True))
     model = adapted(cases.causal().half())
     model.add_adapter("other", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec._compat.torch_private import applied
 from autoprec.runtime.fusions.probing import by_settings, is_watched, needs_plain_backward, only_computes, operations_of
 from autoprec.runtime.wrapper import class_forward, has_own_forward
 
@@ -64,7 +65,7 @@ def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, *
     if len(args) != 1 or kwargs or is_watched(region, [parts[name] for name in skipped]):
         return region.call_inner(*args, **kwargs)
     results = parts[first](args[0]), parts[second](args[0])
-    return parts[last](_Gated.apply(results[gate], results[1 - gate], activation, options))
+    return parts[last](applied(_Gated, results[gate], results[1 - gate], activation, options))
 
 
 class _Gated(torch.autograd.Function):

@@ -1,6 +1,6 @@
-"""A LoRA layer whose dropout stays in 16 bits, and whose scale and sums are part of its products.
+"""A LoRA layer as one autograd node: its dropout stays in 16 bits, and its scale and sums are part of its products.
 
-The base layer is called as it is, so it may be quantized, and its hooks fire.
+The frozen base layer makes its own result, so it may be quantized.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import outside_vmap
+from autoprec._compat.torch_private import applied, outside_vmap
 from autoprec.runtime.casts import shared_cast
 from autoprec.runtime.fusions.probing import is_watched, needs_plain_backward
-from autoprec.runtime.linear import is_quantized, linear_kind
+from autoprec.runtime.linear import linear_kind, weight_of
 from autoprec.runtime.wrapper import class_forward, has_own_forward
 
 _FORWARDS = {
@@ -25,8 +25,8 @@ _FORWARDS = {
 _PARTS = ("lora_dropout", "lora_A", "lora_B")
 
 
-def find(module: Any) -> tuple[bool] | None:
-    """Whether the base is quantized, and so returns the dtype that it was given."""
+def find(module: Any) -> tuple[str] | None:
+    """The kind of its base layer."""
     forward = class_forward(module)
     if (forward.__module__, getattr(forward, "__qualname__", "")) not in _FORWARDS or module.lora_variant:
         return None
@@ -36,21 +36,22 @@ def find(module: Any) -> tuple[bool] | None:
         if not (is_plain and has_own_forward(part)) or "_hf_hook" in vars(part):
             return None
     base = module.base_layer
-    return (is_quantized(base),) if linear_kind(base) and has_own_forward(base) else None
+    kind = linear_kind(base) if has_own_forward(base) and _is_frozen(base) else None
+    return (kind,) if kind else None
 
 
 def covered(module: nn.Module, form: Any) -> Iterator[nn.Module]:
     return module.modules()
 
 
-def run(region: Any, form: tuple[bool], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+def run(region: Any, form: tuple[str], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     layer, parts = region.module, region.module._modules
     names = layer.active_adapters
     is_plain = len(args) == len(names) == 1 and not (kwargs or layer.disable_adapters or layer.merged_adapters)
     if not is_plain or names[0] not in parts["lora_A"]._modules or layer.lora_variant:
         return region.call_inner(*args, **kwargs)
     inputs, scale, base = args[0], layer.scaling[names[0]], parts["base_layer"]
-    dropout, down, up = (parts[name]._modules[names[0]] for name in _PARTS)
+    dropout, down, up = [parts[name]._modules[names[0]] for name in _PARTS]
     rate = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
     down_weight, up_weight = down._parameters.get("weight"), up._parameters.get("weight")
     # A hook on the base could keep its result, which is about to be added to.
@@ -59,63 +60,89 @@ def run(region: Any, form: tuple[bool], dtype: torch.dtype, /, *args: Any, **kwa
     )
     if not (is_plain and type(inputs) is torch.Tensor and isinstance(scale, float | int) and rate < 1):
         return region.call_inner(*args)
-    if inputs.is_nested or inputs.device != down_weight.device or not inputs.numel():
+    # An offloaded weight would be gone by the backward pass.
+    is_near = _is_frozen(base) and inputs.device == down_weight.device == base._parameters["weight"].device
+    if not is_near or inputs.is_nested or inputs.ndim < 2 or not inputs.numel():
         return region.call_inner(*args)
     narrow = inputs if inputs.dtype is dtype else shared_cast(inputs, dtype).to(dtype)
-    passed_on, low_rank = _Down.apply(narrow, down_weight, rate, region.spec.precision.measuring)
-    result = _Up.apply(base(passed_on), low_rank, up_weight, scale)
-    return result.to(inputs.dtype) if form[0] else result
+    result = applied(
+        _Lora, narrow, down_weight, up_weight, (base, form[0], scale, rate, region.spec.precision.measuring)
+    )
+    # As bitsandbytes does, whose layers return the dtype that they were given.
+    return result.to(inputs.dtype) if form[0] in ("4bit", "8bit") else result
 
 
-class _Down(torch.autograd.Function):
-    """Also hands its input on to the base layer, to whose gradient it can then add its own in place.
+def _is_frozen(base: nn.Module) -> bool:
+    weight, bias = base._parameters.get("weight"), base._parameters.get("bias")
+    return weight is not None and not weight.requires_grad and (bias is None or not bias.requires_grad)
 
-    It keeps only that input, which its neighbours may share. As a checkpoint does, it draws its mask again from the
-    generator's state.
+
+class _Lora(torch.autograd.Function):
+    """It keeps only its input, which its neighbours may share, and the low-rank values.
+
+    As a checkpoint does, it draws its mask again from the generator's state.
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, rate: float, is_measured: bool) -> Any:
-        rows, passed_on, mask = inputs.reshape(-1, inputs.shape[-1]), inputs.detach(), None
-        narrow, ctx.rate, ctx.is_measured = weight.to(inputs.dtype), rate, is_measured
-        if rate:
+    def forward(ctx: Any, inputs: torch.Tensor, down: torch.Tensor, up: torch.Tensor, settings: Any) -> torch.Tensor:
+        base, kind, ctx.scale, ctx.rate, ctx.is_measured = settings
+        rows, dtype, mask, ctx.base_weight = inputs.flatten(0, -2), inputs.dtype, None, weight_of(base, kind)
+        # Through `data`, so that autograd does not take the result for a view. Nothing else has kept it.
+        total: torch.Tensor = base(inputs).data
+        if total.dtype is not dtype or not total.is_contiguous():
+            total = total.to(dtype).contiguous()
+        if ctx.rate:
             generator = ctx.generator = _generator_for(rows)
             ctx.state = None if generator is None else generator.get_state()
-            rows, mask = _dropped(rows, rate, is_measured)
-        ctx.save_for_backward(inputs, weight, narrow, mask if rate and generator is None else None)
-        ctx.set_materialize_grads(False)
-        if not ctx.needs_input_grad[0]:
-            ctx.mark_non_differentiable(passed_on)
-        return passed_on, torch.mm(rows, narrow.t())
+            rows, mask = _dropped(rows, ctx.rate, ctx.is_measured)
+            mask = mask if generator is None else None
+        narrow_down, narrow_up = down.to(dtype), up.to(dtype)
+        low_rank = torch.mm(rows, narrow_down.t())
+        total.view(-1, up.shape[0]).addmm_(low_rank, narrow_up.t(), alpha=ctx.scale)
+        ctx.save_for_backward(inputs, down, up, narrow_down, narrow_up, low_rank, mask)
+        return total
 
     @staticmethod
-    def backward(ctx: Any, from_base: Any, gradient: Any) -> Any:
-        if gradient is None:
-            return from_base, None, None, None
-        (inputs, weight, narrow, mask), factor, to_inputs = ctx.saved_tensors, 1 / (1 - ctx.rate), None
-        rows = inputs.reshape(-1, inputs.shape[-1])
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        inputs, down, up, narrow_down, narrow_up, low_rank, mask = ctx.saved_tensors
+        is_plain, factor, to_inputs = needs_plain_backward(gradient), 1 / (1 - ctx.rate), None
+        gradient, rows = gradient.reshape(-1, up.shape[0]), inputs.flatten(0, -2)
         if mask is not None:
             rows = rows * mask * factor
         elif ctx.rate:
-            now = ctx.generator.get_state()
-            ctx.generator.set_state(ctx.state)
-            try:
-                with outside_vmap():
-                    rows, mask = _dropped(rows, ctx.rate, ctx.is_measured)
-            finally:
-                ctx.generator.set_state(now)
-        to_weight = torch.mm(gradient.t(), rows) if ctx.needs_input_grad[1] else None
-        if ctx.needs_input_grad[0] and (from_base is None or needs_plain_backward(gradient)):
-            own = torch.mm(gradient, weight.to(gradient.dtype))
-            own = (own if mask is None else own * mask * factor).view(inputs.shape)
-            to_inputs = own if from_base is None else from_base + own
-        elif ctx.needs_input_grad[0]:
-            to_inputs = from_base.contiguous()
-            if mask is None:
-                to_inputs.view(rows.shape).addmm_(gradient, narrow)
+            rows, mask = _dropped_again(ctx, rows)
+        if is_plain:
+            # What the forward pass has made has no graph.
+            narrow_down, narrow_up = down.to(rows.dtype), up.to(rows.dtype)
+            to_low_rank = gradient @ narrow_up * ctx.scale
+            to_up = gradient.t() @ (rows @ narrow_down.t()) * ctx.scale
+        else:
+            # With a beta of 0, the first operand only gives the shape.
+            to_low_rank = torch.addmm(low_rank, gradient, narrow_up, beta=0, alpha=ctx.scale)
+            to_up = torch.addmm(narrow_up, gradient.t(), low_rank, beta=0, alpha=ctx.scale)
+        to_down = torch.mm(to_low_rank.t(), rows)
+        if ctx.needs_input_grad[0]:
+            del rows
+            weight = ctx.base_weight if isinstance(ctx.base_weight, torch.Tensor) else ctx.base_weight()
+            to_inputs = torch.mm(gradient, weight if weight.dtype is gradient.dtype else weight.to(gradient.dtype))
+            if is_plain:
+                to_inputs = to_inputs + to_low_rank @ narrow_down * (1 if mask is None else mask * factor)
+            elif mask is None:
+                to_inputs.addmm_(to_low_rank, narrow_down)
             else:
-                to_inputs.view(rows.shape).addcmul_(torch.mm(gradient, narrow), mask, value=factor)
-        return to_inputs, to_weight, None, None
+                to_inputs.addcmul_(torch.mm(to_low_rank, narrow_down), mask, value=factor)
+            to_inputs = to_inputs.view(inputs.shape)
+        return to_inputs, to_down, to_up, None
+
+
+def _dropped_again(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    now = ctx.generator.get_state()
+    ctx.generator.set_state(ctx.state)
+    try:
+        with outside_vmap():
+            return _dropped(rows, ctx.rate, ctx.is_measured)
+    finally:
+        ctx.generator.set_state(now)
 
 
 def _dropped(rows: torch.Tensor, rate: float, is_measured: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -134,26 +161,3 @@ def _generator_for(rows: torch.Tensor) -> torch.Generator | None:
     if not rows.is_cuda or rows.data_ptr() % 16 or torch.cuda.is_current_stream_capturing():
         return None
     return torch.cuda.default_generators[rows.get_device()]
-
-
-class _Up(torch.autograd.Function):
-    """Adds to the base layer's result in its memory, which nothing else has seen."""
-
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, low_rank: torch.Tensor, weight: torch.Tensor, scale: float) -> Any:
-        narrow, ctx.scale = weight.to(low_rank.dtype), scale
-        ctx.save_for_backward(low_rank, weight, narrow)
-        # Through `data`, so that autograd does not copy a result that is a view.
-        total = result.data.to(low_rank.dtype).contiguous()
-        total.view(-1, total.shape[-1]).addmm_(low_rank, narrow.t(), alpha=scale)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        (low_rank, weight, narrow), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
-        if needs_plain_backward(gradient):
-            return gradient, rows @ weight.to(rows.dtype) * ctx.scale, rows.t() @ low_rank * ctx.scale, None
-        # With a beta of 0, the first operand only gives the shape.
-        to_low_rank = torch.addmm(low_rank, rows, narrow, beta=0, alpha=ctx.scale)
-        to_weight = torch.addmm(narrow, rows.t(), low_rank, beta=0, alpha=ctx.scale)
-        return gradient, to_low_rank, to_weight, None

@@ -64,5 +64,7 @@ def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, *
     common = torch.promote_types(inputs.dtype, result)
     # Autocast would upcast the input first.
     with without_autocast():
+        if not offset and inputs.dtype is weight.dtype is result:
+            return F.rms_norm(inputs, shape, weight, getattr(module, epsilon))
         weight = weight.to(common) + offset if offset else weight.to(common)
         return F.rms_norm(inputs.to(common), shape, weight, getattr(module, epsilon)).to(result)

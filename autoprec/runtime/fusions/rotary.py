@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.patching import patched
+from autoprec._compat.torch_private import applied
 from autoprec.runtime.fusions.probing import undisturbed
 from autoprec.runtime.wrapper import class_forward
 
@@ -43,7 +44,7 @@ def _rotates_halves(function: Any) -> bool:
         query, key, cos, sin = torch.randn(4, 2, 3, 5, 8, generator=generator, device="cpu", dtype=torch.float32)
         try:
             found = getattr(function, "forward", function)(query, key, cos[:, 0], sin[:, 0])
-            expected = [_rotated(one, cos[:, :1], sin[:, :1]) for one in (query, key)]
+            expected = _rotated(query, key, cos[:, :1], sin[:, :1], False)
             return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))
         except Exception:
             return False
@@ -71,26 +72,29 @@ def _rotate_both(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_whole = query.ndim == key.ndim == cos.ndim + 1 == 4 and query.shape[-1] == key.shape[-1] == cos.shape[-1]
     if not is_whole or cos.shape[-1] % 2 or cos.requires_grad or sin.requires_grad:
         return stock(*args)
-    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
-    return _Rotation.apply(query, cos, sin, False), _Rotation.apply(key, cos, sin, False)
+    return applied(_Rotation, query, key, cos.unsqueeze(1), sin.unsqueeze(1), False)
 
 
-def _rotated(values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, transposed: bool = False) -> torch.Tensor:
-    result, (left, right), (first, second) = values * cos, values.chunk(2, -1), sin.chunk(2, -1)
-    low, high = result.chunk(2, -1)
-    low.addcmul_(right, second if transposed else first, value=1 if transposed else -1)
-    high.addcmul_(left, first if transposed else second, value=-1 if transposed else 1)
-    return result
+def _rotated(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> Any:
+    (first, second), results = sin.chunk(2, -1), (query * cos, key * cos)
+    for values, result in zip((query, key), results, strict=True):
+        (left, right), (low, high) = values.chunk(2, -1), result.chunk(2, -1)
+        low.addcmul_(right, second if transposed else first, value=1 if transposed else -1)
+        high.addcmul_(left, first if transposed else second, value=-1 if transposed else 1)
+    return results
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> Any:
+    def forward(ctx: Any, query: Any, key: Any, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> Any:
         ctx.save_for_backward(cos, sin)
-        ctx.transposed = transposed
-        return _rotated(values, cos, sin, transposed)
+        ctx.transposed, results = transposed, _rotated(query, key, cos, sin, transposed)
+        ctx.mark_non_differentiable(
+            *(one for one, needed in zip(results, ctx.needs_input_grad, strict=False) if not needed)
+        )
+        return results
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         rotate: Any = _Rotation.apply if torch.is_grad_enabled() else _rotated
-        return rotate(gradient, *ctx.saved_tensors, not ctx.transposed), None, None, None
+        return *rotate(*gradients, *ctx.saved_tensors, not ctx.transposed), None, None, None
