@@ -19,7 +19,7 @@ LAYERS = (
 FACADE = """add add_auxiliary add_optimizer start guard finish release remove computing user_code forward backward call
     infer check update close_step state_dict save resume plan config scaler journal status"""
 UPSTREAM = {"transformers", "accelerate", "peft", "trl", "datasets"}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def imports(path):

@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class MemoryMode:
-    """How one attempt at a pass saves memory."""
+    """How one attempt at a pass saves memory.
+
+    Never by slicing the batch: a closure cannot be sliced, and the rows of some batches belong together, as DPO's do.
+    """
 
     # These blocks keep no activations, and run again in the backward pass.
     recomputed: set[nn.Module]

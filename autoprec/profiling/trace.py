@@ -1,4 +1,8 @@
-"""The mixed-precision pass's recorder: which sites ran in fp16, and which left its range."""
+"""The mixed-precision pass's recorder: which sites ran in fp16, and which left its range.
+
+Only fp32 gives true magnitudes, and only this pass shows which tensors are fp16, so ranges take both. Their operations
+are matched by their turn within a module.
+"""
 
 from __future__ import annotations
 

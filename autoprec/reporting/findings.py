@@ -179,7 +179,7 @@ class Diagnosis:
         return f"Measured against fp32 on {self.sample}, on {self.device}."
 
     def to_dict(self) -> dict[str, Any]:
-        """The form that `--json` prints, described in docs/doctor-and-report.md."""
+        """The form that `--json` prints, described in docs/formats.md."""
         formats: dict[str, Any] = {
             finding.dtype.value: {
                 "gradient_error": finding.error,

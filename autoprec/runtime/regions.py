@@ -2,6 +2,9 @@
 
 A region is wide if its module gets its inputs and weights in fp32, as under the policies fp32 and, in an fp16
 run, bf16. `resolver` decides which modules need a region, and this file runs them.
+
+A model's entry points are regions too, which turn autocast on. accelerate's wrapper would not do: `generate` and PEFT
+call sub-models directly, and the fp32 pass must be able to turn autocast off.
 """
 
 from __future__ import annotations

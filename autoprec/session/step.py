@@ -38,7 +38,10 @@ class _Account:
 
 
 class Step:
-    """Its passes go on a tape, to be replayed. One that cannot be is *open*: if it fails, so does the step."""
+    """Its passes go on a tape, to be replayed. One that cannot be is *open*: if it fails, so does the step.
+
+    The whole step is checked once and replayed as a whole, which takes one sync and no copy of the summed gradients.
+    """
 
     def __init__(self, context: Context, verifier: Verifier) -> None:
         # Whether a model has been called for this step, and whether a loss has been differentiated.

@@ -3,6 +3,8 @@
 #   AUTOPREC_CONFIG=recipes/accelerate/autoprec.yaml accelerate launch examples/accelerate_loop.py
 dtype: auto
 allow_bf16: auto
+storage: auto
+fuse: true
 warmup_steps: auto
 headroom: 4
 tolerance: 0.05

@@ -22,6 +22,7 @@ def whole_model(module: nn.Module, known: Collection[nn.Module]) -> nn.Module:
     """The largest model that has all the weights of `module`, and none of the `known` models inside it.
 
     `vae.encode(x)` calls only parts of the VAE, and a style loss may loop over a slice of a network's layers.
+    A module does not know its parents, so only the collector's objects lead to them.
     """
     parents: dict[int, list[nn.Module]] = {}
     for other in gc.get_objects():
@@ -44,7 +45,10 @@ def whole_model(module: nn.Module, known: Collection[nn.Module]) -> nn.Module:
 
 
 def running_method(owners: Collection[nn.Module]) -> tuple[nn.Module, types.FrameType] | None:
-    """The outermost method of one of the `owners` that this thread is in, if it was given a tensor."""
+    """The outermost method of one of the `owners` that this thread is in, if it was given a tensor.
+
+    Only the stack can tell: no hook sees a method other than `forward`.
+    """
     kinds, found, frame = {type(owner) for owner in owners}, None, inspect.currentframe()
     while frame is not None:
         code = frame.f_code
