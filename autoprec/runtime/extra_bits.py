@@ -42,15 +42,18 @@ def widened(extra: torch.Tensor) -> torch.Tensor:
     return (words(extra).short() << 8).view(torch.int8).view(*extra.shape[:-1], 2)
 
 
-def scatter(extra: torch.Tensor) -> None:
+def scatter(weight: torch.Tensor, extra: torch.Tensor) -> None:
     """Put each value at a random place among those that round to its 16 bits, alike on every rank.
 
     Weights that were loaded in 16 bits all start in the middle, so none would change until it had moved by half a
     rounding step. Scattered, as the weights were before they were saved, the right share changes from the first step.
     """
     low, generator = words(extra), torch.Generator().manual_seed(0)
-    pattern = torch.randint(1 - 2**15, 2**15, (_PERIOD,), dtype=torch.int16, generator=generator, device="cpu")
+    pattern = torch.randint(-(2**15), 2**15, (_PERIOD,), dtype=torch.int16, generator=generator, device="cpu")
     pattern, (count, rest) = pattern.to(low.device), divmod(len(low), _PERIOD)
+    # Shifted by a hash of the values. Or each new optimizer would push the same weights over a rounding step.
+    sample = local(weight.detach()).view(-1).view(torch.int16)[:: count + 1]
+    pattern = (pattern + (sample * pattern[: len(sample)]).sum(dtype=torch.int16)).clamp_(min=1 - 2**15)
     low[: count * _PERIOD].view(count, _PERIOD).copy_(pattern)
     low[count * _PERIOD :].copy_(pattern[:rest])
 

@@ -18,7 +18,7 @@ from autoprec.planning.figures import size
 from autoprec.planning.names import is_adapter
 from autoprec.planning.weight_storage import ASKED_FOR, LEAST_LARGE, LOADED, SMALL
 from autoprec.runtime import extra_bits, piecewise
-from autoprec.runtime.optimizers import family_of, updates_shards
+from autoprec.runtime.optimizers import family_of, unwrapped, updates_shards
 from autoprec.runtime.piecewise import saved_weights
 from autoprec.runtime.stored_weight import BITS_KEY, OWN_KEYS
 from autoprec.runtime.tensors import HALVES, cast, local
@@ -49,12 +49,13 @@ def reason_for_fp32(name: str, weight: torch.Tensor, config: AutoPrecConfig, hol
         return "they are not contiguous in memory"
     for optimizer in holders:
         if not (updates_shards(optimizer) if hasattr(weight, "to_local") else family_of(optimizer)):
-            return f"{type(optimizer).__name__} may need to see all weights at once"
+            return f"{type(optimizer).__name__}, as it is set up, is not known to work on 16-bit weights"
     return None
 
 
 def upcast_early(model: nn.Module, optimizers: Sequence[Optimizer], config: AutoPrecConfig, of_all: str = "") -> None:
     """Before a library wraps `model`: upcast what is sure to be, or with a reason `of_all`, every trainable weight."""
+    optimizers = list(map(unwrapped, optimizers))
     held = [
         (optimizer, {id(w) for group in optimizer.param_groups for w in group["params"]}) for optimizer in optimizers
     ]
@@ -101,14 +102,23 @@ def set_gradient_dtype(weight: torch.Tensor, dtype: torch.dtype) -> None:
         weight.grad = gradient if gradient is None else gradient.to(dtype)
 
 
-def narrow_small_weights(model: nn.Module) -> None:
-    """Undo their upcast, if the model has trainable weights in 16 bits. Adapters and batch norms take any input."""
-    if not any(weight.requires_grad and weight.dtype in HALVES for weight in model.parameters()):
-        return
+def undo_upcasts(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """With their optimizer state. Adapters and batch norms stay in fp32, since they take any input."""
     for name, module in model.named_modules():
         for own, weight in () if hasattr(module, "running_var") else module.named_parameters(name, recurse=False):
-            if weight in upcast_from and not (may_stay(weight) or is_adapter(own)):
+            if weight in upcast_from and not is_adapter(own):
                 convert(weight, weight.data.to(upcast_from[weight].dtype))
+                for optimizer in (one for one in optimizers if weight in one.state):
+                    piecewise.follow_dtype(optimizer, weight)
+
+
+def stored_dtype(model: nn.Module) -> torch.dtype | None:
+    """That of the model's large weights, if they train in 16 bits while its first weight has been upcast."""
+    if (first := next(model.parameters(), None)) is None or first not in upcast_from:
+        return None
+    return next(
+        (weight.dtype for weight in model.parameters() if weight.requires_grad and weight.dtype in HALVES), None
+    )
 
 
 def unrounded_in(model: nn.Module, state: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -128,9 +138,9 @@ def load_again(model: nn.Module, state: Mapping[str, Any], optimizers: Sequence[
             weight.data.copy_(state[name])
 
 
-def note_loaded(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """`state` has been loaded into `model`. Keep what that has rounded, in case those weights are upcast."""
-    _loaded.update((weight, values.cpu()) for weight, values in unrounded_in(model, state))
+def note_loaded(values: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Keep the values that loading has rounded, each with its weight, in case those weights are upcast."""
+    _loaded.update(values)
 
 
 def forget_loaded(weights: Iterable[torch.Tensor]) -> None:
@@ -139,10 +149,16 @@ def forget_loaded(weights: Iterable[torch.Tensor]) -> None:
 
 
 def before_loading_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """A state that was made for an fp32 weight goes on with one. torch would round it to the weight's dtype."""
-    reasons = {}
+    """A state that was made for an fp32 weight goes on with one. torch would round it to the weight's dtype.
+
+    A weight that has been upcast takes in the extra bits of a state that was made for it in 16 bits.
+    """
+    reasons, state_dict["state"] = {}, dict(state_dict["state"])
     for key, weight in saved_weights(optimizer, state_dict):
         state = state_dict["state"].get(key, {})
+        if BITS_KEY in state and weight.dtype is torch.float32 and weight in upcast_from:
+            weight.data.copy_(_joined(weight.data.to(upcast_from[weight].dtype), state[BITS_KEY]))
+            state_dict["state"][key] = {name: value for name, value in state.items() if name not in OWN_KEYS}
         wide = (_are_fp32(values, weight) for values in state.values())
         # bitsandbytes' state is not in the weight's dtype in stock either.
         if any(wide) and not (state.keys() & {BITS_KEY, "state1"} or hasattr(weight, "to_local")):
@@ -176,9 +192,11 @@ def _unrounded(weight: torch.Tensor, states: Sequence[Mapping[str, Any]]) -> tor
         return values.to(weight.device, copy=True)
     if (extra := next((state[BITS_KEY] for state in states if BITS_KEY in state), None)) is None:
         return weight.data.float()
-    return extra_bits.join(weight.data.reshape(-1), extra_bits.words(extra.to(weight.device, torch.int8))).view(
-        weight.shape
-    )
+    return _joined(weight.data, extra)
+
+
+def _joined(high: torch.Tensor, extra: torch.Tensor) -> torch.Tensor:
+    return extra_bits.join(high.reshape(-1), extra_bits.words(extra.to(high.device, torch.int8))).view(high.shape)
 
 
 def upcast_statistics(model: nn.Module) -> None:

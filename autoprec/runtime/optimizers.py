@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 # The keys of a state that hold a value for each element, in bf16. Those that are never negative decay slowly.
-MOMENTS = frozenset({"exp_avg", "momentum_buffer", "grad_avg"})
+MOMENTS = frozenset({"exp_avg", "momentum_buffer"})
 SQUARES = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg"})
 # bitsandbytes scales its state in blocks of this many elements.
 BLOCK = 256
@@ -37,9 +37,17 @@ _FAMILIES = {
 }
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's wrappers."""
+    while hasattr(optimizer, "gradient_state"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def family_of(optimizer: Any) -> Family | None:
     """None for any other, and for a subclass that has methods of its own."""
-    if any(group.get("differentiable") for group in optimizer.param_groups):
+    # Centred RMSprop subtracts one moment from another, and in bf16 the difference can be negative.
+    if any(group.get("differentiable") or group.get("centered") for group in optimizer.param_groups):
         return None
     for cls in type(optimizer).__mro__:
         if family := _FAMILIES.get((cls.__module__.partition(".")[0], cls.__name__)):

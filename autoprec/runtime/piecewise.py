@@ -50,12 +50,15 @@ class PiecewiseUpdate:
 
     def remove(self, optimizer: Optimizer) -> None:
         """The extra bits stay in the state, for a checkpoint or a later run."""
+        # In fp16, Adam's second moment would be 0 and the next step would ruin the weights. So those keep the hooks.
+        if any(_states(optimizer, [torch.float16])):
+            self._state = None
+            return
         del installed[optimizer]
         for handle in self._handles:
             handle.remove()
-        # In fp16, Adam's second moment would be 0 and the next step would ruin the weights.
-        for _, state in () if self._family.quantized else _states(optimizer, [torch.bfloat16]):
-            state.update({key: value.bfloat16() for key, value in state.items() if _follows(key, value)})
+        for weight, _ in _states(optimizer, HALVES):
+            follow_dtype(optimizer, weight)
 
     def adopt_state(self, optimizer: Optimizer) -> bool:
         """Bring a state that has been loaded, or that stock steps have made, into its formats. True if it is new."""
@@ -114,7 +117,8 @@ class PiecewiseUpdate:
                 state = others[key]
                 own = {name: one for name, one in state.items() if name == BITS_KEY or _follows(name, one)}
                 self._loading.append((weight, own))
-                others[key] = {name: value for name, value in state.items() if name not in own}
+                # Scalars go both ways, since NAdam looks for its own while it loads.
+                others[key] = {name: value for name, value in state.items() if name not in own or not value.ndim}
         state_dict["state"] = others
 
     def _after_loading(self, optimizer: Optimizer) -> None:
@@ -124,12 +128,19 @@ class PiecewiseUpdate:
         self.adopt_state(optimizer)
 
 
-def install(optimizer: Optimizer) -> bool:
-    """True unless it has the hooks already, or cannot update weights piece by piece."""
-    family = None if optimizer in installed else family_of(optimizer)
-    if family is not None:
+def install(optimizer: Optimizer) -> None:
+    """Unless it has the hooks already, or cannot update weights piece by piece."""
+    if optimizer not in installed and (family := family_of(optimizer)):
         installed[optimizer] = PiecewiseUpdate(optimizer, family)
-    return family is not None
+
+
+def follow_dtype(optimizer: Optimizer, weight: torch.Tensor) -> None:
+    """Give the state of `weight` the dtype that stock steps expect, unless the hooks will take those steps."""
+    state = optimizer.state[weight]
+    if "state1" not in state and optimizer not in installed:
+        state.update(
+            {key: value.to(weight.dtype) for key, value in state.items() if _follows(key, value) and value.ndim}
+        )
 
 
 def saved_weights(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:

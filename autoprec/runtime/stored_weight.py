@@ -52,6 +52,9 @@ class StoredWeight:
     def __init__(self, optimizer: Optimizer, family: Family, position: tuple[int, int]) -> None:
         self.optimizer, self.family, self.group = optimizer, family, optimizer.param_groups[position[0]]
         weight = self.weight = self.group["params"][position[1]]
+        # The user's code may have given it other memory, and a span of that would be a copy.
+        if not local(weight).is_contiguous():
+            weight.data = weight.data.contiguous()
         self.settings = optimizers.begin_state(optimizer, weight, position) if family.quantized else {}
         self.state = optimizer.state[weight]
         if BITS_KEY not in self.state:

@@ -44,10 +44,10 @@ class Installation:
         self.masters = MasterWeights(context)
         self.updates = UpdateChecks(context, self.masters)
         self.until_removed = contextlib.ExitStack()
-        # How many weights were trainable when the run was last checked over, or None if that is due, and how many of
-        # them in 16 bits.
+        # How many weights were trainable when the run was last checked over, or None if that is due, and the ids of
+        # those in 16 bits.
         self._checked_weights: int | None = None
-        self._checked_halves = 0
+        self._checked_halves: list[int] | None = []
         # The ids of the optimizers that have stepped since all last had.
         self._stepped: set[int] = set()
 
@@ -97,7 +97,7 @@ class Installation:
         if not in_step or self._checked_weights is None:
             self._check_over(in_step)
         if adds_to_gradients and self.masters.widen_sums():
-            self._checked_halves = -1
+            self._checked_halves = None
 
     def after_step(self, stepped: Iterable[object]) -> None:
         """Until each optimizer has had its step, a graph may be waiting whose checkpoints must repeat as they ran."""
@@ -132,16 +132,16 @@ class Installation:
         self._audit.check_ranks()
         context, gradients, masters = self._context, self._context.gradients, self.masters
         gradients.refresh()
-        dtypes = [weight.dtype for weight in gradients.weights if weight.requires_grad]
-        known, halves = self._checked_weights, sum(map(dtypes.count, HALVES))
+        trainable = [weight for weight in gradients.weights if weight.requires_grad]
+        known, halves = self._checked_weights, [id(weight) for weight in trainable if weight.dtype in HALVES]
         if has_loaded := bool(halves) and masters.has_changed():
             self.updates.start_over()
-        if known is not None and len(dtypes) <= known and halves == self._checked_halves and not has_loaded:
+        if known is not None and len(trainable) <= known and halves == self._checked_halves and not has_loaded:
             return
         self.start(training=True, audit=True, saved_plan=None, in_step=in_step)
         if masters.settle(is_final=True):
             self.apply(with_fusions=False)
-        self._checked_halves = len(masters.kept)
+        self._checked_halves = list(map(id, masters.kept))
         for broken in context.ranks.gather(causes.broken_weights(context.models)):
             if broken:
                 raise context.journal.stop(broken)

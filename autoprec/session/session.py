@@ -33,6 +33,7 @@ from autoprec.runtime.code import outside_code
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.guard import GuardedCall, Handlers
 from autoprec.runtime.models import Models, Role, unwrap
+from autoprec.runtime.optimizers import unwrapped
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.registry import PROTECTION
@@ -149,9 +150,7 @@ class Session:
 
     def add_optimizer(self, optimizer: Any, only: bool = False) -> bool:
         """True if it is a new one. With `only`, it replaces the others, and may be None."""
-        # accelerate's wrapper hands the scaler the optimizer inside it.
-        while hasattr(optimizer, "gradient_state"):
-            optimizer = optimizer.optimizer
+        optimizer = unwrapped(optimizer)
         if only:
             self._gradients.optimizers.clear()
         if is_new := optimizer is not None and optimizer not in self._gradients.optimizers:

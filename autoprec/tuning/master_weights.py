@@ -19,7 +19,7 @@ from autoprec.planning.policy import Policy
 from autoprec.planning.weight_storage import MOST_SUMMED, Storage, Updates
 from autoprec.runtime import master, piecewise
 from autoprec.runtime.optimizers import family_of
-from autoprec.runtime.stored_weight import width_of
+from autoprec.runtime.stored_weight import BITS_KEY, width_of
 from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.tuning.context import Context
 
@@ -34,6 +34,9 @@ class MasterWeights:
         self._context = context
         self._until_removed = contextlib.ExitStack()
         self._watches_loading = False
+        self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Whether fp32 values have been loaded into weights that stay in 16 bits, since the last pass.
+        self._has_noted_values = False
         self._passes = 0
         # Whether a step has summed more gradients than 16 bits can.
         self._sums_many = False
@@ -53,9 +56,15 @@ class MasterWeights:
             patches.enter_context(intercepted(nn.Module, "load_state_dict", _loading(weakref.ref(self))))
             self._until_removed.callback(weakref.finalize(self, patches.close))
         for optimizer in self._context.gradients.optimizers:
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
-            large = [one for one in weights if id(one) in kept and master.may_stay(one)]
-            if large and piecewise.install(optimizer):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            if any(id(one) in kept and master.may_stay(one) for one in weights):
+                piecewise.install(optimizer)
+            if (
+                optimizer not in self._hooked
+                and family_of(optimizer)
+                and any(_loaded_as(one) in HALVES for one in weights)
+            ):
+                self._hooked.add(optimizer)
                 handle = optimizer.register_load_state_dict_pre_hook(master.before_loading_state, prepend=True)
                 self._until_removed.callback(handle.remove)
 
@@ -91,6 +100,9 @@ class MasterWeights:
 
     def count_pass(self, is_first: bool) -> None:
         self._passes = 1 if is_first else self._passes + 1
+        if self._has_noted_values:
+            self._has_noted_values = False
+            master.forget_loaded(self.kept)
 
     def widen_sums(self) -> bool:
         """Before a pass: sum in fp32 if the step has had many. True if the next step must then `settle` again."""
@@ -120,19 +132,25 @@ class MasterWeights:
         tuner.plan = dataclasses.replace(tuner.plan, storage=tuple(storage), updates=updates)
 
     def remove(self) -> None:
-        """Beside weights in 16 bits, the small ones go back to that dtype: outside autocast, a mix would not run."""
-        context, kept = self._context, self.kept
+        """Beside weights in 16 bits, the upcast ones go back to that dtype: outside autocast, a mix would not run."""
+        context, optimizers = self._context, self._context.gradients.optimizers
         self._until_removed.close()
+        self._hooked.clear()
         self._watches_loading = False
-        updated = [optimizer for optimizer in context.gradients.optimizers if optimizer in piecewise.installed]
-        if updated and kept:
-            for weight in kept:
-                master.convert(weight, weight.data)
-            for model in context.models.roots:
-                master.narrow_small_weights(model)
-            self._reconnect()
+        if not (updated := [optimizer for optimizer in optimizers if optimizer in piecewise.installed]):
+            return
         for optimizer in updated:
             piecewise.installed[optimizer].remove(optimizer)
+        stored = {*self.kept, *filter(self._has_bits, context.gradients.held)}
+        for weight in stored:
+            master.convert(weight, weight.data)
+        for model in context.models.roots:
+            if not stored.isdisjoint(model.parameters()):
+                master.undo_upcasts(model, optimizers)
+        self._reconnect()
+
+    def _has_bits(self, weight: torch.Tensor) -> bool:
+        return any(BITS_KEY in optimizer.state.get(weight, ()) for optimizer in self._context.gradients.optimizers)
 
     def _obstacle(self, weight: torch.Tensor, is_unheld: bool) -> str | None:
         """Why `weight` cannot stay in 16 bits in this run."""
@@ -175,8 +193,13 @@ class MasterWeights:
 
     def _before_loading(self, module: nn.Module, state: Mapping[str, Any]) -> None:
         gradients = self._context.gradients
-        weights = [weight for weight, _ in master.unrounded_in(module, state) if gradients.has(weight)]
-        master.upcast({weight: master.loaded_reason(weight) for weight in weights}, gradients.optimizers)
+        found = [(weight, values) for weight, values in master.unrounded_in(module, state) if gradients.has(weight)]
+        if any(self._has_bits(weight) for weight, _ in found):
+            # In mid-run, this is an average that is swapped in, unless an optimizer's fp32 state follows.
+            self._has_noted_values = True
+            master.note_loaded(found)
+        else:
+            master.upcast({weight: master.loaded_reason(weight) for weight, _ in found}, gradients.optimizers)
 
 
 def _loading(reference: Callable[[], MasterWeights | None]) -> Callable[..., Any]:

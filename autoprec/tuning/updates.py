@@ -116,7 +116,7 @@ class UpdateChecks:
         if not any(entry.cause in ("accuracy", "ties") for entry in context.tuner.plan.entries):
             for weight in coarse:
                 if not weight.steps and weight.width == 16:
-                    extra_bits.scatter(weight.state[BITS_KEY])
+                    extra_bits.scatter(weight.weight, weight.state[BITS_KEY])
 
     def _widen(self, weights: Sequence[StoredWeight]) -> None:
         context, count = self._context, sum(weight.weight.numel() for weight in weights)

@@ -45,7 +45,7 @@ def test_a_weight_that_is_set_to_zero_or_becomes_nan_stays_so(dtype):
 def test_scattered_bits_change_no_weight():
     high = torch.cat([torch.randn(70_000), torch.tensor([0.0, 1.0, -2.0] * 100)]).bfloat16()
     extra = extra_bits.zeros(high, 16)
-    extra_bits.scatter(extra)
+    extra_bits.scatter(high, extra)
     values, again = extra_bits.join(high, extra_bits.words(extra)), torch.empty_like(high)
     assert (values != high).float().mean() > 0.99
     extra_bits.split(values, again, extra_bits.words(extra))
@@ -62,7 +62,7 @@ OPTIMIZERS = {
     "AdamW, plain": lambda weights: torch.optim.AdamW(weights, 1e-6, foreach=False, amsgrad=True),
     "NAdam": lambda weights: torch.optim.NAdam(weights, 1e-5),
     "RAdam": lambda weights: torch.optim.RAdam(weights, 1e-4),
-    "RMSprop": lambda weights: torch.optim.RMSprop(weights, 1e-6, centered=True, momentum=0.5),
+    "RMSprop": lambda weights: torch.optim.RMSprop(weights, 1e-6, momentum=0.5),
     "SGD": lambda weights: torch.optim.SGD(weights, 1e-3),
     "SGD with momentum": lambda weights: torch.optim.SGD(weights, 1e-4, momentum=0.9, nesterov=True),
     "Adafactor": lambda weights: torch.optim.Adafactor(weights, 1e-4),
@@ -216,7 +216,7 @@ def test_an_unknown_optimizer_gets_fp32_weights_and_the_summary_says_so():
     found, model, engine = update_of(make, torch.bfloat16, "cpu", {"dtype": "bf16"})
     assert gradient_error(found, exact) < 0.01 < 0.5 < gradient_error(stock, exact)
     assert model.weight.dtype is torch.float32
-    assert "doubles their memory, with gradients and optimizer state: ByTheWholeNorm may need" in str(engine.plan)
+    assert "doubles their memory, with gradients and optimizer state: ByTheWholeNorm, as it is" in str(engine.plan)
 
 
 def test_an_8bit_optimizer_keeps_a_weights_own_settings():

@@ -111,7 +111,7 @@ class LoopDetector:
         if STATE_KEY in state_dict:
             from autoprec.runtime import master
 
-            master.before_resuming(optimizer, state_dict)
+            master.before_resuming(optimizer, state_dict := dict(state_dict))
         stock(optimizer, state_dict)
         if STATE_KEY in state_dict:
             self._script.add(optimizer, state_dict[STATE_KEY])
@@ -122,7 +122,7 @@ class LoopDetector:
         from autoprec.runtime import master
 
         result = stock(module, state_dict, *args, **kw)
-        master.note_loaded(module, state_dict)
+        master.note_loaded((weight, values.cpu()) for weight, values in master.unrounded_in(module, state_dict))
         return result
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
