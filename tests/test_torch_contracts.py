@@ -104,6 +104,18 @@ def test_hooks_on_saved_tensors_show():
     assert seen == [(False, True), (True, False), (False, False)]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_tells_which_node_asks_for_it(reentrant):
+    seen, before = [], private.nodes_made()
+    result = checkpoint(
+        lambda x: (seen.append(private.node_being_recomputed()), x.sin())[1], leaf(), use_reentrant=reentrant
+    )
+    after = private.nodes_made()
+    result.sum().backward()
+    assert seen[0] is None
+    assert seen[1] is None if reentrant else before <= seen[1] < after
+
+
 def test_hooks_on_gradients_show():
     layer = nn.Linear(2, 2)
     assert (private.gradient_hooks(layer.weight), private.has_backward_hooks([layer])) == (({}, {}), False)

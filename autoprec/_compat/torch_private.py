@@ -72,6 +72,13 @@ def in_checkpoint() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def node_being_recomputed() -> int | None:
+    """While a non-reentrant checkpoint runs its function again: how many nodes were made before the one that asks."""
+    if (node := running_node()) is None or not in_checkpoint() or "Checkpoint" in node.name():
+        return None
+    return int(node._sequence_nr())
+
+
 def can_hook_saved_tensors() -> bool:
     """Whether no such hooks are in force, and none are forbidden, as they are under `grad` and `jacrev`."""
     autograd = torch._C._autograd

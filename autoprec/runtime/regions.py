@@ -51,8 +51,8 @@ class Region(Wrapper):
     spec: RegionSpec | None = None
     # For an entry point: the modules inside it that have regions.
     inside: tuple[nn.Module, ...] = ()
-    # Whether a module that its fusion would skip has had hooks.
-    was_hooked = False
+    # How many autograd nodes had been made when a module that its fusion would skip first had hooks.
+    hooked_at: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spec, compiling = self.spec, torch.compiler.is_compiling()

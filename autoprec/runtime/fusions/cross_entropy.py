@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoprec._compat.torch_private import without_autocast
-from autoprec.runtime.fusions.probing import needs_plain_backward
+from autoprec.runtime.fusions.probing import home_of, is_unpatched, needs_plain_backward
 from autoprec.runtime.tensors import HALVES, with_values
 
-_OVERRIDE, _STOCK = "_loss_function", ("transformers.loss.loss_utils", "ForCausalLMLoss")
+_OVERRIDE, _STOCK = "_loss_function", "ForCausalLMLoss"
+_HOMES = ("transformers.loss.loss_utils",)
 # In fp16 the exponentials are kept times this, so that those of unlikely tokens do not underflow.
 _FP16_SHIFT = math.log(2.0**14)
 # Logits of such a vocabulary go through fp32 in so many parts.
@@ -47,7 +48,8 @@ def _has_stock_loss(module: Any) -> bool:
     if _OVERRIDE in vars(module) or _OVERRIDE in module._modules or not hasattr(type(module), "loss_function"):
         return False
     function = module.loss_function
-    return (getattr(function, "__module__", ""), getattr(function, "__name__", "")) == _STOCK
+    is_stock = getattr(function, "__name__", "") == _STOCK and is_unpatched(function, _HOMES)
+    return is_stock and home_of(F.cross_entropy) == F.__name__
 
 
 def _causal_loss(

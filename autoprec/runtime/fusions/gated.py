@@ -25,7 +25,7 @@ def find(module: nn.Module) -> tuple[Any, ...] | None:
     if not 3 <= len(module._modules) <= 4 or module._parameters or module._buffers:
         return None
     form: tuple[Any, ...] | None = _probe(module)
-    return form if form and all(map(has_own_forward, covered(module, form))) else None
+    return form if form and all(has_own_forward(module._modules[name]) for name in form[4]) else None
 
 
 def covered(module: Any, form: tuple[Any, ...]) -> list[nn.Module]:
@@ -62,7 +62,7 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
 
 def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     ((first, second, last), gate, activation, options, skipped), parts = form, region.module._modules
-    if len(args) != 1 or kwargs or is_watched(region, [parts[name] for name in skipped]):
+    if len(args) != 1 or kwargs or find(region.module) != form or is_watched(region, [parts[name] for name in skipped]):
         return region.call_inner(*args, **kwargs)
     results = parts[first](args[0]), parts[second](args[0])
     return parts[last](applied(_Gated, results[gate], results[1 - gate], activation, options))

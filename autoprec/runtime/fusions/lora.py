@@ -5,6 +5,7 @@ The frozen base layer makes its own result, so it may be quantized.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 
 from autoprec._compat.torch_private import applied, outside_vmap
 from autoprec.runtime.casts import shared_cast
-from autoprec.runtime.fusions.probing import is_watched, needs_plain_backward
+from autoprec.runtime.fusions.probing import home_of, is_watched, needs_plain_backward
 from autoprec.runtime.linear import linear_kind, weight_of
 from autoprec.runtime.wrapper import class_forward, has_own_forward
 
@@ -27,17 +28,11 @@ _PARTS = ("lora_dropout", "lora_A", "lora_B")
 
 def find(module: Any) -> tuple[str] | None:
     """The kind of its base layer."""
-    forward = class_forward(module)
-    if (forward.__module__, getattr(forward, "__qualname__", "")) not in _FORWARDS or module.lora_variant:
+    if not _is_pefts(class_forward(module)) or module.lora_variant:
         return None
-    for part in (one for name in _PARTS for one in getattr(module, name).values()):
-        # accelerate's hook moves a part's weights or its input to another device.
-        is_plain = type(part) in (nn.Dropout, nn.Identity) or (type(part) is nn.Linear and part.bias is None)
-        if not (is_plain and has_own_forward(part)) or "_hf_hook" in vars(part):
-            return None
-    base = module.base_layer
-    kind = linear_kind(base) if has_own_forward(base) and _is_frozen(base) else None
-    return (kind,) if kind else None
+    if not all(_is_plain(part) for name in _PARTS for part in getattr(module, name).values()):
+        return None
+    return (kind,) if (kind := _kind_of(module.base_layer)) else None
 
 
 def covered(module: nn.Module, form: Any) -> Iterator[nn.Module]:
@@ -52,16 +47,18 @@ def run(region: Any, form: tuple[str], dtype: torch.dtype, /, *args: Any, **kwar
         return region.call_inner(*args, **kwargs)
     inputs, scale, base = args[0], layer.scaling[names[0]], parts["base_layer"]
     dropout, down, up = [parts[name]._modules[names[0]] for name in _PARTS]
+    # The user's code may have changed any of them since `find`.
+    is_plain = _is_plain(dropout) and _is_plain(down) and _is_plain(up) and _is_pefts(type(layer).forward)
+    # A hook on the base could keep its result, which is about to be added to.
+    if not is_plain or is_watched(region, (dropout, down, up, base)):
+        return region.call_inner(*args)
     rate = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
     down_weight, up_weight = down._parameters.get("weight"), up._parameters.get("weight")
-    # A hook on the base could keep its result, which is about to be added to.
-    is_plain = type(down_weight) is type(up_weight) is nn.Parameter and not is_watched(
-        region, (dropout, down, up, base)
-    )
+    is_plain = type(down_weight) is type(up_weight) is nn.Parameter and _kind_of(base) == form[0]
     if not (is_plain and type(inputs) is torch.Tensor and isinstance(scale, float | int) and rate < 1):
         return region.call_inner(*args)
     # An offloaded weight would be gone by the backward pass.
-    is_near = _is_frozen(base) and inputs.device == down_weight.device == base._parameters["weight"].device
+    is_near = inputs.device == down_weight.device == base._parameters["weight"].device
     if not is_near or inputs.is_nested or inputs.ndim < 2 or not inputs.numel():
         return region.call_inner(*args)
     narrow = inputs if inputs.dtype is dtype else shared_cast(inputs, dtype).to(dtype)
@@ -72,9 +69,23 @@ def run(region: Any, form: tuple[str], dtype: torch.dtype, /, *args: Any, **kwar
     return result.to(inputs.dtype) if form[0] in ("4bit", "8bit") else result
 
 
-def _is_frozen(base: nn.Module) -> bool:
+@functools.lru_cache(maxsize=256)
+def _is_pefts(forward: Any) -> bool:
+    return (home_of(forward), getattr(forward, "__qualname__", "")) in _FORWARDS
+
+
+def _is_plain(part: nn.Module) -> bool:
+    cls, fields = type(part), part.__dict__
+    is_known = fields["_parameters"].get("bias") is None if cls is nn.Linear else cls in (nn.Dropout, nn.Identity)
+    # accelerate's hook moves a part's weights or its input to another device.
+    return is_known and ("forward" not in fields or ("_hf_hook" not in fields and has_own_forward(part)))
+
+
+def _kind_of(base: nn.Module) -> str | None:
+    """None unless it is frozen, and computes what its class does."""
     weight, bias = base._parameters.get("weight"), base._parameters.get("bias")
-    return weight is not None and not weight.requires_grad and (bias is None or not bias.requires_grad)
+    is_frozen = weight is not None and not weight.requires_grad and (bias is None or not bias.requires_grad)
+    return linear_kind(base) if is_frozen and ("forward" not in base.__dict__ or has_own_forward(base)) else None
 
 
 class _Lora(torch.autograd.Function):

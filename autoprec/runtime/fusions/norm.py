@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoprec._compat.torch_private import without_autocast
-from autoprec.runtime.fusions.probing import by_settings, operations_of
+from autoprec.runtime.fusions.probing import by_settings, names_read, operations_of
 from autoprec.runtime.tensors import HALVES
+from autoprec.runtime.wrapper import class_forward
 
 _OPERATIONS = {"_to_copy", "detach", "pow", "mul", "mean", "add", "rsqrt", "sqrt", "div", "reciprocal"}
 _DTYPES = (torch.float32, *HALVES)
@@ -42,7 +43,8 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
         output, operations = operations_of(module, inputs.to(of_inputs), **{name: weight.to(of_weight)})
         return output if {operation for operation, _ in operations} <= _OPERATIONS else None
 
-    found, numbers = result(torch.float32, torch.float32), [k for k, v in vars(module).items() if type(v) is float]
+    found, read = result(torch.float32, torch.float32), names_read(type(module), class_forward(module))
+    numbers = [one for one in read if type(vars(module).get(one)) is float]
     for epsilon, offset in itertools.product(numbers, (0, 1)):
         expected = inputs * torch.rsqrt(inputs.square().mean(-1, True) + getattr(module, epsilon)) * (weight + offset)
         if found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-5, atol=0):
@@ -53,10 +55,11 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
 
 def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     (name, epsilon, offset, dtypes), module = form, region.module
-    inputs, weight = args[0] if len(args) == 1 and not kwargs else None, module._parameters[name]
+    inputs = args[0] if len(args) == 1 and not kwargs and find(module) == form else None
     # The kernel's result is contiguous, and the model may rely on its input's strides.
     if type(inputs) is not torch.Tensor or inputs.is_nested or not inputs.is_contiguous():
         return region.call_inner(*args, **kwargs)
+    weight = module._parameters[name]
     pair, shape = (inputs.dtype, weight.dtype), weight.shape
     if pair not in dtypes or inputs.shape[-1:] != shape or not inputs.numel() or hasattr(weight, "to_local"):
         return region.call_inner(*args)

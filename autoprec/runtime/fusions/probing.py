@@ -20,6 +20,8 @@ from autoprec._compat.torch_private import (
     has_hooks,
     is_batch_of_gradients,
     is_transformed,
+    node_being_recomputed,
+    nodes_made,
     set_function_modes,
     without_autocast,
     without_dispatch_modes,
@@ -28,16 +30,24 @@ from autoprec.runtime.wrapper import class_forward
 
 _EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF", "DELETE_", "IMPORT_", "MAKE_FUNCTION")
 _TORCH = (torch, torch.Tensor, nn, F)
+_PLAIN = (type(None), int, float, str)
 _MOST_KNOWN = 1024
 
 
 def by_settings(probe: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]:
-    """Probe once for modules that are alike, and only those whose code does nothing but call torch and its layers."""
+    """Probe once for modules that are alike, and only those whose code does nothing but call torch and its layers.
+
+    Asking again is cheap, so each call does, in case the user's code has changed the module.
+    """
     known: dict[Any, Any] = {}
 
     @functools.wraps(probe)
     def find(module: nn.Module) -> Any:
-        key = _settings(module), *((name, _settings(child)) for name, child in module.named_children())
+        leaves = [
+            one is not None and not (one._modules or one._parameters) and _settings(one)
+            for one in module._modules.values()
+        ]
+        key = _settings(module), *module._modules, *leaves
         if key not in known:
             if len(known) > _MOST_KNOWN:
                 known.clear()
@@ -84,10 +94,40 @@ def operations_of(module: nn.Module, inputs: torch.Tensor, **members: Any) -> tu
 
 
 def is_watched(region: Any, modules: Iterable[nn.Module]) -> bool:
-    """Whether anyone has had hooks on these. A checkpoint must repeat a pass as it was, after they are gone too."""
-    if not region.was_hooked and has_hooks(modules):
-        region.was_hooked = True
-    return bool(region.was_hooked)
+    """Whether anyone has had hooks on these. A checkpoint must repeat a pass as it was, before they came too."""
+    if region.hooked_at is None and not has_hooks(modules):
+        return False
+    if (repeated := node_being_recomputed()) is not None:
+        return region.hooked_at is not None and repeated >= region.hooked_at
+    # A copy of the model may be in a process that has made fewer nodes.
+    region.hooked_at = nodes_made() if region.hooked_at is None else min(region.hooked_at, nodes_made())
+    return True
+
+
+def home_of(function: Any) -> str:
+    """The file that has the function's code. `functools.wraps` does not hide that."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
+def is_unpatched(function: Any, homes: tuple[str, ...]) -> bool:
+    """Whether `function`, and all that it may call by name, is from files whose names start with one of `homes`."""
+    found = [function]
+    for one in found:
+        if not home_of(one).startswith(homes):
+            return False
+        named = (*map(one.__globals__.get, one.__code__.co_names), *(c.cell_contents for c in one.__closure__ or ()))
+        found += [other for other in named if callable(other) and not (isinstance(other, type) or other in found)]
+    return True
+
+
+@functools.lru_cache(maxsize=_MOST_KNOWN)
+def names_read(cls: type, function: Any) -> tuple[str, ...]:
+    """All names in a method of `cls`, and in the methods that it may call."""
+    names = list(getattr(getattr(function, "__code__", None), "co_names", ()))
+    for name in names:
+        if inspect.isfunction(method := getattr(cls, name, None)) and not hasattr(nn.Module, name):
+            names += [one for one in method.__code__.co_names if one not in names]
+    return tuple(names)
 
 
 def needs_plain_backward(gradient: torch.Tensor) -> bool:
@@ -107,21 +147,35 @@ class _Operations(TorchDispatchMode):
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """No mode of a pass that is under way sees these operations, or changes them."""
+    """No mode of a pass that is under way sees these operations, or changes them. They use up no random numbers."""
     modes = function_modes()
     set_function_modes([])
     try:
-        with without_dispatch_modes(), without_autocast(), torch.inference_mode(False), torch.no_grad():
+        with (
+            without_dispatch_modes(),
+            without_autocast(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+        ):
             yield
     finally:
         set_function_modes(modes)
 
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:
-    plain = [(name, one) for name, one in vars(module).items() if isinstance(one, bool | int | float | str | None)]
-    callables = [(name, id(one)) for name, one in vars(module).items() if inspect.isroutine(one)]
-    own = (setting for setting in (*plain, *callables) if setting[0] not in ("training", "layer_idx"))
-    return type(module), class_forward(module), *own, *module._parameters, *module._buffers
+    """All that its code can read and that a probe's result depends on."""
+    cls, fields, forward = type(module), vars(module), class_forward(module)
+    read = [_setting(fields.get(name)) for name in names_read(cls, forward)]
+    return cls, forward, *read, *module._parameters, *module._buffers
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, _PLAIN) or inspect.isroutine(value):
+        return value
+    if isinstance(value, functools.partial):
+        return _setting((value.func, value.args, *value.keywords.items()))
+    return tuple(map(_setting, value)) if isinstance(value, tuple) else type(value)
 
 
 def _is_harmless(module: nn.Module, name: str) -> bool:
@@ -132,7 +186,7 @@ def _is_harmless(module: nn.Module, name: str) -> bool:
         value = getattr(vars(module)[name], "func", vars(module)[name])
         is_torchs = inspect.isroutine(value) and str(value.__module__).partition(".")[0] == "torch"
         values = value if isinstance(value, tuple) else (value,)
-        return is_torchs or all(isinstance(one, bool | int | float | str | None) for one in values)
+        return is_torchs or all(isinstance(one, _PLAIN) for one in values)
     if not hasattr(nn.Module, name) and hasattr(type(module), name):
         return only_computes(module, getattr(type(module), name))
     return any(hasattr(one, name) for one in _TORCH)

@@ -12,7 +12,7 @@ from torch import nn
 
 from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import applied
-from autoprec.runtime.fusions.probing import undisturbed
+from autoprec.runtime.fusions.probing import is_unpatched, undisturbed
 from autoprec.runtime.wrapper import class_forward
 
 
@@ -54,7 +54,7 @@ def _is_stock(function: Any) -> bool:
     """For a kernel from the Hub, transformers makes the function a module and replaces its `forward`."""
     code = getattr(function, "forward", function)
     is_replaced = isinstance(function, nn.Module) and getattr(code, "__func__", None) is not type(function).forward
-    return not is_replaced and str(getattr(code, "__module__", "")).startswith(("transformers.", "kernels."))
+    return not is_replaced and is_unpatched(code, ("transformers.", "kernels."))
 
 
 def run(region: Any, form: tuple[str, str], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
