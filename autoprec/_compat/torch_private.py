@@ -179,7 +179,7 @@ def applied(function: Any, *args: Any) -> Any:
     """`function.apply` where no transform is at work, without the Python around it, unless a mode may watch."""
     if torch._C._len_torch_function_stack():
         return function.apply(*args)
-    return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
+    return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)
 
 
 def gradient_hooks(weight: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -19,7 +19,7 @@ _ACTIVATIONS = {
 }
 
 
-def find(module: nn.Module) -> tuple[Any, ...] | None:
+def find(module: Any) -> tuple[Any, ...] | None:
     """The names of the three layers in the order of their calls, which of the first two is the gate, the activation
     with its keywords, and the names of the modules that are skipped."""
     if not 3 <= len(module._modules) <= 4 or module._parameters or module._buffers:

@@ -12,7 +12,6 @@ from torch import nn
 from autoprec._compat.torch_private import without_autocast
 from autoprec.runtime.fusions.probing import by_settings, names_read, operations_of
 from autoprec.runtime.tensors import HALVES
-from autoprec.runtime.wrapper import class_forward
 
 _OPERATIONS = {"_to_copy", "detach", "pow", "mul", "mean", "add", "rsqrt", "sqrt", "div", "reciprocal"}
 _DTYPES = (torch.float32, *HALVES)
@@ -31,7 +30,7 @@ def covered(module: nn.Module, form: Any) -> list[nn.Module]:
 
 
 @by_settings
-def _probe(module: nn.Module) -> tuple[Any, ...] | None:
+def _probe(module: Any) -> tuple[Any, ...] | None:
     name, size = next((name, len(weight)) for name, weight in module._parameters.items() if weight is not None)
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(size, generator=generator, device="cpu", dtype=torch.float32)
@@ -43,8 +42,8 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
         output, operations = operations_of(module, inputs.to(of_inputs), **{name: weight.to(of_weight)})
         return output if {operation for operation, _ in operations} <= _OPERATIONS else None
 
-    found, read = result(torch.float32, torch.float32), names_read(type(module), class_forward(module))
-    numbers = [one for one in read if type(vars(module).get(one)) is float]
+    found = result(torch.float32, torch.float32)
+    numbers = [one for one in names_read(module) if type(vars(module).get(one)) is float]
     for epsilon, offset in itertools.product(numbers, (0, 1)):
         expected = inputs * torch.rsqrt(inputs.square().mean(-1, True) + getattr(module, epsilon)) * (weight + offset)
         if found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-5, atol=0):

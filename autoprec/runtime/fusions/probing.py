@@ -120,9 +120,13 @@ def is_unpatched(function: Any, homes: tuple[str, ...]) -> bool:
     return True
 
 
+def names_read(module: Any) -> tuple[str, ...]:
+    """All names in the module's `forward`, and in the methods that it may call."""
+    return _names_in(class_forward(module), module.__class__)
+
+
 @functools.lru_cache(maxsize=_MOST_KNOWN)
-def names_read(cls: type, function: Any) -> tuple[str, ...]:
-    """All names in a method of `cls`, and in the methods that it may call."""
+def _names_in(function: Any, cls: Any) -> tuple[str, ...]:
     names = list(getattr(getattr(function, "__code__", None), "co_names", ()))
     for name in names:
         if inspect.isfunction(method := getattr(cls, name, None)) and not hasattr(nn.Module, name):
@@ -163,11 +167,11 @@ def undisturbed() -> Iterator[None]:
         set_function_modes(modes)
 
 
-def _settings(module: nn.Module) -> tuple[Any, ...]:
+def _settings(module: Any) -> tuple[Any, ...]:
     """All that its code can read and that a probe's result depends on."""
-    cls, fields, forward = type(module), vars(module), class_forward(module)
-    read = [_setting(fields.get(name)) for name in names_read(cls, forward)]
-    return cls, forward, *read, *module._parameters, *module._buffers
+    fields = vars(module)
+    read = [_setting(fields[name]) if name in fields else None for name in names_read(module)]
+    return type(module), class_forward(module), *read, *module._parameters, *module._buffers
 
 
 def _setting(value: Any) -> Any:
