@@ -81,7 +81,10 @@ def describe(entries: Iterable[Entry]) -> list[str]:
     """A line for each group of alike entries, with the reason of its worst member."""
     rows = _rows(entries)
     left, middle = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
-    return [f"{label:<{left}}   {policy:<{middle}}   {reason}" for label, policy, reason in rows]
+    return [
+        f"{label:<{left}}   {policy:<{middle}}   {'likewise' if index and reason == rows[index - 1][2] else reason}"
+        for index, (label, policy, reason) in enumerate(rows)
+    ]
 
 
 def figure_lines(plan: Plan) -> list[str]:
