@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from autoprec.planning import schedule
-from autoprec.profiling import ledger, sketch
+from autoprec.profiling import sketch, stats_buffer
 from benchmarks import methods, output
 from benchmarks.estimate import A100, T4, at_full_size
 from benchmarks.kernels import Trace
@@ -29,7 +29,7 @@ def sentence(workload: Workload, device: str) -> str:
         method.engine.load_state_dict({**state, "progress": {**state["progress"], "steps": steps}})
         # Without their caches, every pass launches the same kernels, whatever came before it.
         with (
-            mock.patch.object(ledger, "_positions", ledger._positions.__wrapped__),
+            mock.patch.object(stats_buffer, "_positions", stats_buffer._positions.__wrapped__),
             mock.patch.object(sketch, "_signs", sketch._signs.__wrapped__),
         ):
             return traced(method, resized(batch, rows, length))

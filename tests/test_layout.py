@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import graphlib
+import importlib
 import re
 from pathlib import Path
 
@@ -94,3 +95,9 @@ def test_links_lead_somewhere_and_code_parses(page):
 def test_every_setting_is_documented():
     documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert {field.name for field in dataclasses.fields(AutoPrecConfig)} <= set(documented)
+
+
+def test_each_benchmark_imports():
+    """Most of them run too long for a test, and would miss a renaming."""
+    for path in (ROOT / "benchmarks").glob("*.py"):
+        assert importlib.import_module(f"benchmarks.{path.stem}").__doc__ or path.stem == "__init__"
