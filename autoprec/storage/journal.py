@@ -48,6 +48,7 @@ class Journal:
         self._said: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._write_failed = False
+        self._waiting = ""
 
     def note(self, kind: str, message: str, level: int = logging.INFO, **figures: Any) -> None:
         if self.active:
@@ -88,13 +89,17 @@ class Journal:
             return
         # JSON has no NaN, and null would pass for a missing value.
         plain = {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
-        line = json.dumps({"version": EVENTS_VERSION, "step": self.step, "kind": kind, **plain})
+        self._waiting += json.dumps({"version": EVENTS_VERSION, "step": self.step, "kind": kind, **plain}) + "\n"
+        # That is said as a run is made, when the folder may still be an earlier run's. It goes with the next event.
+        if kind == "format" and self.step == 1:
+            return
+        lines, self._waiting = self._waiting, ""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / EVENTS_FILE).open("a+b") as file:
                 # A killed run may have left half a line.
                 file.seek(max(file.tell() - 1, 0))
-                file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + line.encode() + b"\n")
+                file.write((b"" if file.read(1) in (b"", b"\n") else b"\n") + lines.encode())
         except OSError as error:
             self._cannot_write(f"cannot write {self.folder / EVENTS_FILE}: {error.strerror or error}.")
 

@@ -40,6 +40,13 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def test_a_run_moves_none_of_its_own_files_aside(train):
+    for words in ((), ("--overwrite",)):
+        assert train(*words).status == 0
+        assert not list(Path("runs/quickstart").glob("_replaced*"))
+        assert Path("runs/quickstart/autoprec_events.jsonl").read_text().count("rehearsing true fp16") == 1
+
+
 def test_a_finished_run_is_replaced_only_when_asked_and_only_by_a_run_that_starts(train):
     folder = Path("runs/quickstart")
     assert train("training.save_strategy=steps").status == 0
