@@ -43,11 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Each command parses its own words: argparse's subparsers would take a script's options for theirs.
         return COMMANDS[words[0]].main(words[1:])
     except Exception as error:
-        # The exceptions of a user's script are its own.
-        if words[0] != "run" and isinstance(error, BrokenPipeError):
+        # Other commands have pipes of their own, to workers and servers, whose errors must show.
+        if words[0] == "report" and isinstance(error, BrokenPipeError):
             # The reader has had enough, as `head` does. A shell gives this status to a program that SIGPIPE ends.
             _drop_unwritten_output()
             return 141
+        # The exceptions of a user's script are its own.
         no_room = words[0] != "run" and _is_full_disk(error)
         if not (no_room or isinstance(error, AutoPrecError)):
             raise
