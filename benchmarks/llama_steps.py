@@ -39,6 +39,7 @@ class Case:
     # With 4 bits, the layers are checkpointed too.
     quantized: bool = False
     length: int = 512
+    rate: float = 1e-5
 
     def load(self, device: str, dtype: torch.dtype, layers: int | None = None) -> Any:
         torch.manual_seed(0)
@@ -68,6 +69,7 @@ CASES = {
     "two-layers-no-dropout": Case(TWO_LAYERS, 2, 0.0),
     "qlora": Case(ONE_BILLION, 16, 0.05, quantized=True),
     "full": Case(ONE_BILLION, 16, None),
+    "full-small-updates": Case(ONE_BILLION, 16, None, rate=1e-6),
 }
 
 
@@ -91,7 +93,7 @@ def _steps(case: Case, device: str, layers: int) -> dict[str, Step]:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     found = {}
     for name in ("stock", *["unfused"] * (case.dropout is None), "autoprec"):
-        optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+        optimizer = torch.optim.AdamW(trained, case.rate, fused=True)
         with _method(name, model, optimizer, device) as (backward, update):
             for _ in range(2):
                 backward(_batch(2, 16, device))

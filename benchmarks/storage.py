@@ -169,7 +169,8 @@ def _errors(data: Path, device: str) -> None:
 
 def _memory(data: Path, device: str) -> None:
     model, losses = llama(640, 7, 8192, device), text_losses(data, 4, device, rows=1)
-    cases = {"AdamW at 1e-5": (1e-5, False), "AdamW at 1e-6": (1e-6, False), "8-bit AdamW at 1e-5": (1e-5, True)}
+    rates = {"1e-5": 1e-5, "1e-6": 1e-6}
+    cases = {f"{'8-bit ' * bits}AdamW at {name}": (rates[name], bits) for bits in (False, True) for name in rates}
     peaks = {
         method: [
             math.nan if eight_bit and method in _PEERS.values() else peak_bytes(method, model, losses, rate, eight_bit)

@@ -7,9 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from autoprec.config import DEFAULT_TOLERANCE
 from autoprec.planning.names import is_adapter
-from autoprec.planning.weight_storage import NOISE_MARGIN, rounding_error
 from autoprec.reporting.findings import StorageFinding
 from autoprec.runtime.master import may_stay
 from autoprec.runtime.rounding import figures_of, sample_of
@@ -35,10 +33,9 @@ def check_storage(model: nn.Module, loss: Callable[[], torch.Tensor], rate: floa
             continue
         values = sample_of(weight).cpu().bfloat16().float()
         step = rate * _USUAL_STEP * torch.randn(values.shape, generator=generator)
-        usual, first = (figures_of(values, values + one, torch.bfloat16) for one in (step, rate * step.sign()))
+        usual = figures_of(values, values + step, torch.bfloat16)
         kept, whole = kept + count * float(usual.kept), whole + count * float(usual.square)
-        is_coarse = rounding_error(float(first.noise), rate**2, 0.0, 0) > NOISE_MARGIN * DEFAULT_TOLERANCE
-        own += count * (STOCK_BYTES + 1 + is_coarse if may_stay(weight) else _FP32_BYTES)
+        own += count * (STOCK_BYTES + 1 if may_stay(weight) else _FP32_BYTES)
         stock += count * STOCK_BYTES
     return StorageFinding(rate, min(max(kept / whole, 0.0), 1.0) if whole else None, own, stock)
 

@@ -18,6 +18,8 @@ LOADED = "fp32 values were loaded into them"
 MOST_SUMMED = 128
 # The share of the tolerance that the rounding of 8 extra bits may take.
 NOISE_MARGIN = 0.8
+# Of one rounding of a packed moment, against its size. Measured on the gradients of SmolLM2-135M.
+_PACKING_NOISE = 0.005
 # The steps of the second look, and the most between two later ones.
 _SECOND_LOOK, _LONGEST_GAP = 32, 1024
 
@@ -32,7 +34,7 @@ class Storage:
     # Further bits of the mantissa, which the optimizer's state holds: 8 or 16, or 0 beside fp32.
     extra_bits: int
     gradient: Policy
-    # Of the optimizer's moments. "own" where it has formats of its own, as an 8-bit one does.
+    # Of the optimizer's moments. "int8, bf16" with a packed first one, and "own" where the optimizer has its formats.
     state: str
     reason: str
 
@@ -69,3 +71,8 @@ def rounding_error(noise: float, update: float, momentum: float, steps: int) -> 
     faded = momentum ** (steps + 1)
     carried = (1 + momentum) * (1 - faded) / ((1 - momentum) * (1 + faded)) if momentum < 1 else 1.0
     return math.sqrt(noise / (update * carried)) if update else 0.0
+
+
+def packing_error(momentum: float) -> float:
+    """What a first moment in 8 bits adds. Each rounding of it acts for as long as the momentum lasts."""
+    return _PACKING_NOISE / math.sqrt(1 - momentum) if momentum < 1 else math.inf

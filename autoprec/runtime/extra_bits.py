@@ -126,22 +126,27 @@ def _bits_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return None
 
 
-def _bits(values: torch.Tensor, dithered: int, step: int | None) -> torch.Tensor:
-    """fp32's bit patterns. In a `step`, the lowest `dithered` bits are filled in.
+def dither(step: int) -> float:
+    """From 0 to 1, for all values of a step.
 
-    One number serves all values. The golden ratio spreads it evenly over the steps, so no generator is needed, every
-    rank agrees, and a resumed run repeats it.
+    The golden ratio spreads it evenly over the steps, so no generator is needed, every rank agrees, and a resumed run
+    repeats it.
     """
+    return (step + 1) * _GOLDEN % 1
+
+
+def _bits(values: torch.Tensor, dithered: int, step: int | None) -> torch.Tensor:
+    """fp32's bit patterns. In a `step`, the lowest `dithered` bits are filled in."""
     if step is None or dithered <= 0:
         return values.float().view(torch.int32)
-    dither = _constant(int((step + 1) * _GOLDEN % 1 * 2**dithered), values.device)
+    lowest = constant(int(dither(step) * 2**dithered), torch.int32, values.device)
     if values.dtype is torch.bfloat16:
         # The cast and the sum in one kernel.
-        return torch.add(dither, values.view(torch.int16), alpha=2**16)
-    return values.float().view(torch.int32).add_(dither)
+        return torch.add(lowest, values.view(torch.int16), alpha=2**16)
+    return values.float().view(torch.int32).add_(lowest)
 
 
 @functools.lru_cache(maxsize=32)
-def _constant(value: int, device: torch.device) -> torch.Tensor:
-    """It has a dimension, as a scalar would not promote 16-bit integers."""
-    return torch.full((1,), value, dtype=torch.int32, device=device)
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """It has a dimension, as a scalar would not promote the other operands."""
+    return torch.full((1,), value, dtype=dtype, device=device)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import TorchDispatchMode, in_backward
-from autoprec.runtime.extra_bits import exact
+from autoprec.runtime.extra_bits import exact, with_extra_bits
 from autoprec.runtime.tensors import HALVES, cast, map_tensors
 
 aten = torch.ops.aten
@@ -86,11 +86,19 @@ def run_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return cast(func(*args, **kwargs), torch.float32)
     if func in _PRODUCTS and args[-1].dtype in HALVES and args[-1].numel() > _CHUNK:
         return _chunked(func, args, kwargs)
+    if func is aten.add.Tensor and _are_large_halves(*args[:2]):
+        # The two gradients of a tied embedding. One copy in fp32 serves, in place of three.
+        return exact(args[0]).add_(with_extra_bits(args[1]), **kwargs)
     return func(*map_tensors(_in_fp32, args), **map_tensors(_in_fp32, kwargs))
 
 
 def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:
     return exact(tensor) if tensor.dtype in HALVES else tensor
+
+
+def _are_large_halves(left: Any, right: Any) -> bool:
+    pair = [one for one in (left, right) if torch.is_tensor(one) and one.layout is torch.strided]
+    return sum(one.dtype in HALVES and one.numel() > _CHUNK for one in pair) == 2 and left.shape == right.shape
 
 
 def _like_destination(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from autoprec.planning.names import is_adapter
 from autoprec.planning.weight_storage import ASKED_FOR, LEAST_LARGE, LOADED, SMALL
 from autoprec.runtime import extra_bits, piecewise
 from autoprec.runtime.optimizers import family_of, unwrapped, updates_shards
+from autoprec.runtime.packed_moment import unpack
 from autoprec.runtime.piecewise import saved_weights
 from autoprec.runtime.stored_weight import BITS_KEY, OWN_KEYS
 from autoprec.runtime.tensors import HALVES, cast, local
@@ -78,7 +79,7 @@ def upcast(reasons: Mapping[Any, str | None], optimizers: Sequence[Optimizer]) -
     _check_memory(list(narrow))
     for weight, reason in narrow.items():
         upcast_from[weight] = Upcast(weight.dtype, reason)
-        states = [optimizer.state[weight] for optimizer in optimizers if weight in optimizer.state]
+        states = [unpack(optimizer.state, weight) for optimizer in optimizers if weight in optimizer.state]
         convert(weight, _unrounded(weight, states))
         for state in states:
             for key in OWN_KEYS:

@@ -28,10 +28,13 @@ class Family:
     # Whether the same holds for each element, so that a large tensor can be updated in slices.
     elementwise: bool
     quantized: bool = False
+    # Whether its update goes by a first moment over the root of a second, as Adam's does.
+    has_ratio: bool = False
 
 
 _FAMILIES = {
-    **{("torch", name): Family(True) for name in ("Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")},
+    **{("torch", name): Family(True, has_ratio=True) for name in ("Adam", "AdamW", "NAdam")},
+    **{("torch", name): Family(True) for name in ("RAdam", "RMSprop", "SGD")},
     **{key: Family(False) for key in (("torch", "Muon"), ("torch", "Adafactor"), ("transformers", "Adafactor"))},
     **{("bitsandbytes", name): Family(True, quantized=True) for name in ("Optimizer1State", "Optimizer2State")},
 }
@@ -62,7 +65,8 @@ def family_of(optimizer: Any) -> Family | None:
 
 def updates_shards(optimizer: Any) -> bool:
     """Whether each rank can run it on its own part of a weight."""
-    return family_of(optimizer) == Family(elementwise=True)
+    family = family_of(optimizer)
+    return family is not None and family.elementwise and not family.quantized
 
 
 def begin_state(optimizer: Any, weight: torch.Tensor, position: tuple[int, int]) -> Mapping[str, Any]:

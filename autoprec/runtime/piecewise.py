@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from autoprec.runtime import packed_moment
 from autoprec.runtime.optimizers import MOMENTS, SQUARES, Family, family_of
+from autoprec.runtime.packed_moment import PackedState
 from autoprec.runtime.stored_weight import BITS_KEY, Piece, StoredWeight, show_bits, update
 from autoprec.runtime.tensors import HALVES, local
 
@@ -44,12 +46,15 @@ class PiecewiseUpdate:
         self._handles = [
             after,
             optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_state_dict_post_hook(_with_plain_states, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._before_loading),
             optimizer.register_load_state_dict_post_hook(self._after_loading, prepend=True),
         ]
 
     def remove(self, optimizer: Optimizer) -> None:
         """The extra bits stay in the state, for a checkpoint or a later run."""
+        for weight in optimizer.state:
+            packed_moment.unpack(optimizer.state, weight)
         # In fp16, Adam's second moment would be 0 and the next step would ruin the weights. So those keep the hooks.
         if any(_states(optimizer, [torch.float16])):
             self._state = None
@@ -62,19 +67,14 @@ class PiecewiseUpdate:
 
     def adopt_state(self, optimizer: Optimizer) -> bool:
         """Bring a state that has been loaded, or that stock steps have made, into its formats. True if it is new."""
-        if optimizer.state is self._state:
-            return False
-        self._state = optimizer.state
+        is_new, self._state = optimizer.state is not self._state, optimizer.state
         for weight, state in _states(optimizer, HALVES):
-            if getattr(state.get("exp_avg_sq"), "dtype", None) is torch.float16 and "exp_avg" in state:
-                # In fp16 it has mostly become 0, and the update would be the first moment over epsilon.
-                state["exp_avg_sq"] = torch.maximum(state["exp_avg_sq"].bfloat16(), state["exp_avg"].bfloat16() ** 2)
-            for key in state.keys() & (MOMENTS | SQUARES):
-                state[key] = state[key] if state[key] is None else state[key].to_dense().bfloat16().contiguous()
-            if BITS_KEY in state:
-                state[BITS_KEY] = state[BITS_KEY].to(weight.device, torch.int8)
-                show_bits(weight, state)
-        return True
+            if is_new:
+                _adopt(weight, state)
+            # Other code may have looked at a moment, which unpacks it.
+            if is_new or isinstance(state, PackedState):
+                packed_moment.settle(optimizer.state, weight, is_loaded=is_new)
+        return is_new
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         given = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -147,6 +147,23 @@ def saved_weights(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[
     """Each weight with its key in `state_dict`. If they do not match, the optimizer has its own error."""
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=False):
         yield from zip(saved["params"], group["params"], strict=False)
+
+
+def _adopt(weight: torch.Tensor, state: dict[str, Any]) -> None:
+    if getattr(state.get("exp_avg_sq"), "dtype", None) is torch.float16 and "exp_avg" in state:
+        # In fp16 it has mostly become 0, and the update would be the first moment over epsilon.
+        state["exp_avg_sq"] = torch.maximum(state["exp_avg_sq"].bfloat16(), state["exp_avg"].bfloat16() ** 2)
+    for key in state.keys() & (MOMENTS | SQUARES):
+        state[key] = state[key] if state[key] is None else state[key].to_dense().bfloat16().contiguous()
+    if BITS_KEY in state:
+        state[BITS_KEY] = state[BITS_KEY].to(weight.device, torch.int8)
+        show_bits(weight, state)
+
+
+def _with_plain_states(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """The unpacked moments go to the host, so that saving takes none of the device's memory."""
+    states = state_dict["state"]
+    states.update({key: state.plain("cpu") for key, state in states.items() if isinstance(state, PackedState)})
 
 
 def _update_group(weights: Iterable[StoredWeight], most: int) -> None:

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoprec.runtime import extra_bits, optimizers
+from autoprec.runtime import extra_bits, optimizers, packed_moment
 from autoprec.runtime.optimizers import BLOCK, MOMENTS, QUANTIZED, SQUARES, Family
+from autoprec.runtime.packed_moment import FIRST, PACKS_KEY, SECOND, Packed
 from autoprec.runtime.tensors import HALVES, local
 
 # autoprec's keys in a weight's optimizer state, where any checkpoint of the optimizer takes them along. The rate is the
 # learning rate at which the update was last measured.
-BITS_KEY, STEPS_KEY, RATE_KEY = OWN_KEYS = "autoprec_bits_v1", "autoprec_steps", "autoprec_rate"
+BITS_KEY, STEPS_KEY, RATE_KEY = "autoprec_bits_v1", "autoprec_steps", "autoprec_rate"
+OWN_KEYS = BITS_KEY, STEPS_KEY, RATE_KEY, PACKS_KEY
 _SAMPLED_BLOCKS = 8
 # Updates that are large enough for 8 extra bits have spread the weights over a rounding step by then.
 _SPREAD_AFTER = 64
@@ -56,7 +58,7 @@ class StoredWeight:
         if not local(weight).is_contiguous():
             weight.data = weight.data.contiguous()
         self.settings = optimizers.begin_state(optimizer, weight, position) if family.quantized else {}
-        self.state = optimizer.state[weight]
+        self._take_state()
         if BITS_KEY not in self.state:
             # A sharded checkpoint is read into tensors that exist beforehand, so their size must not vary.
             self.state[BITS_KEY] = extra_bits.zeros(weight, 16 if hasattr(weight, "to_local") else 8)
@@ -65,8 +67,6 @@ class StoredWeight:
         show_bits(weight, self.state)
         self._high = local(weight.detach())
         self._gradient = weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
-        # Each piece starts from this, though an earlier one has been stored.
-        self._before = {key: value for key, value in self.state.items() if key not in OWN_KEYS}
 
     @property
     def width(self) -> int:
@@ -82,6 +82,12 @@ class StoredWeight:
         # An odd stride does not stay in one column.
         return Span(0, blocks * BLOCK, blocks // _SAMPLED_BLOCKS | 1)
 
+    @property
+    def can_pack(self) -> bool:
+        """Whether its first moment has a form in 8 bits."""
+        is_sharded = hasattr(self.weight, "to_local")
+        return self.family.has_ratio and not is_sharded and self._high.numel() % packed_moment.BLOCK == 0
+
     def spans(self, most: int) -> Iterator[Span]:
         """All of it, in spans of `most` elements if the optimizer allows."""
         count = self._high.numel()
@@ -93,6 +99,13 @@ class StoredWeight:
         if self.width == 8:
             self.state[BITS_KEY] = extra_bits.widened(self.state[BITS_KEY])
             show_bits(self.weight, self.state)
+
+    def set_packed(self, packs: bool) -> bool:
+        """True if that is a change."""
+        if changes := packs != self.state.get(PACKS_KEY, False):
+            self.state[PACKS_KEY] = packs
+            self._take_state()
+        return changes
 
     def values(self, span: Span, step: int | None = None) -> torch.Tensor:
         return extra_bits.join(span.of(self._high), span.of(extra_bits.words(self.state[BITS_KEY])), step)
@@ -109,20 +122,30 @@ class StoredWeight:
         return self._piece(span, None, state)
 
     def store(self, piece: Piece) -> None:
-        span, state = piece.span, self.state
+        span, state, piece.values.grad = piece.span, self.state, None
         low = span.of(extra_bits.words(state[BITS_KEY]))
         extra_bits.split(piece.values.view(-1), span.of(self._high), low)
         for key, value in piece.state.items():
-            if key in MOMENTS | SQUARES and value is not None:
+            if key == FIRST and state.get(PACKS_KEY):
+                state[key] = state.get(key) or Packed.like(self.weight)
+            elif key in MOMENTS | SQUARES and value is not None:
                 if state.get(key) is None:
                     state[key] = torch.zeros_like(self.weight, dtype=torch.bfloat16)
                 target, values = span.of(state[key]), value.reshape(-1)
                 extra_bits.truncate(values, target) if key in SQUARES else target.copy_(values)
             elif key not in QUANTIZED:
                 state[key] = value
+        if state.get(PACKS_KEY):
+            state[FIRST].store(span.of, state[SECOND], piece.state[FIRST], self.steps)
         state[STEPS_KEY] = self.steps + 1
         if state[STEPS_KEY] == _SPREAD_AFTER:
             show_bits(self.weight, state)
+
+    def _take_state(self) -> None:
+        self._before: dict[str, Any] = {}
+        self.state = packed_moment.settle(self.optimizer.state, self.weight)
+        # Each piece starts from this, though an earlier one has been stored.
+        self._before = {key: value for key, value in self.state.items() if key not in OWN_KEYS}
 
     def _piece(self, span: Span, step: int | None, state: dict[str, Any]) -> Piece:
         values = self._shaped(self.values(span, step))
@@ -133,9 +156,11 @@ class StoredWeight:
     def _state_of(self, span: Span, step: int | None) -> dict[str, Any]:
         state = dict(self._before)
         for key, value in self._before.items():
-            if not torch.is_tensor(value):
+            if isinstance(value, Packed):
+                state[key] = value.load(span.of, self._before[SECOND])
+            elif not torch.is_tensor(value):
                 continue
-            if key in SQUARES:
+            elif key in SQUARES:
                 state[key] = self._shaped(extra_bits.dithered(span.of(value), step))
             elif key in MOMENTS:
                 state[key] = self._shaped(span.of(value).float())

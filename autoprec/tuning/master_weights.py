@@ -19,6 +19,7 @@ from autoprec.planning.policy import Policy
 from autoprec.planning.weight_storage import MOST_SUMMED, Storage, Updates
 from autoprec.runtime import master, piecewise
 from autoprec.runtime.optimizers import family_of
+from autoprec.runtime.packed_moment import PACKS_KEY
 from autoprec.runtime.stored_weight import BITS_KEY, width_of
 from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.tuning.context import Context
@@ -224,6 +225,7 @@ def _storage(name: str, weight: torch.Tensor, optimizer: Optimizer) -> Storage:
         reason = master.upcast_from[weight].reason
         return Storage(name, weight.numel(), Policy.FP32, 0, Policy.FP32, own or "fp32", reason)
     is_sharded, gradient = hasattr(weight, "to_local"), _POLICIES[weight.grad_dtype or weight.dtype]
-    width = 16 if is_sharded else width_of(optimizer.state.get(weight, {}))
+    state = optimizer.state.get(weight, {})
+    width, moments = 16 if is_sharded else width_of(state), "int8, bf16" if state.get(PACKS_KEY) else "bf16"
     reason = "it is sharded" if is_sharded else _WIDTHS[width]
-    return Storage(name, weight.numel(), _POLICIES[weight.dtype], width, gradient, own or "bf16", reason)
+    return Storage(name, weight.numel(), _POLICIES[weight.dtype], width, gradient, own or moments, reason)

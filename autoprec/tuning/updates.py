@@ -17,7 +17,7 @@ from autoprec._compat.patching import patched
 from autoprec.config import DEFAULT_TOLERANCE
 from autoprec.planning.figures import percent, size
 from autoprec.planning.summary import ENOUGH_KEPT
-from autoprec.planning.weight_storage import NOISE_MARGIN, is_looked_at, judged_rate, rounding_error
+from autoprec.planning.weight_storage import NOISE_MARGIN, is_looked_at, judged_rate, packing_error, rounding_error
 from autoprec.runtime import extra_bits, master, piecewise
 from autoprec.runtime.memory import has_room
 from autoprec.runtime.rounding import Figures, figures_of, sample_of
@@ -111,30 +111,35 @@ class UpdateChecks:
             for weight, one in zip(weights, figures, strict=True)
             if rounding_error(one.noise, max(one.square, usual), _momentum(weight.group), weight.steps) > limit
         ]
-        self._widen([weight for weight in coarse if weight.width == 8])
+        packable = {one for one in weights if one.can_pack and packing_error(_momentum(one.group)) <= limit}
+        widened = self._widen([weight for weight in coarse if weight.width == 8], packable)
+        if sum(one.set_packed(one.width == 16 and one in packable) for one in weights) or widened:
+            self._masters.describe()
         # A model that is sensitive to rounding should start from exactly the weights that it was given.
         if not any(entry.cause in ("accuracy", "ties") for entry in context.tuner.plan.entries):
             for weight in coarse:
                 if not weight.steps and weight.width == 16:
                     extra_bits.scatter(weight.weight, weight.state[BITS_KEY])
 
-    def _widen(self, weights: Sequence[StoredWeight]) -> None:
-        context, count = self._context, sum(weight.weight.numel() for weight in weights)
-        if not weights:
-            return
-        fits = [has_room(weights[0].weight.device, count)]
-        if not all(context.ranks.gather(fits[0]) if context.models.ddp else fits):
+    def _widen(self, weights: Sequence[StoredWeight], packable: set[StoredWeight]) -> bool:
+        """A `packable` one takes the byte from its first moment, and the others need room. True if any is widened."""
+        context, count = self._context, sum(one.weight.numel() for one in weights if one not in packable)
+        fits = not count or has_room(weights[0].weight.device, count)
+        if count and not all(context.ranks.gather(fits) if context.models.ddp else [fits]):
             message = (
                 f"the updates of {count:,} weights are too small for their 8 extra bits, and 16 would take "
                 f"{size(count)} that the device may not have. No update is lost, but each is noisier than in fp32."
             )
-            return context.journal.once("storage", message, logging.WARNING, key="no room for bits")
+            context.journal.once("storage", message, logging.WARNING, key="no room for bits")
+            weights = [weight for weight in weights if weight in packable]
         for weight in weights:
+            weight.set_packed(weight in packable)
             weight.widen()
-        self._masters.describe()
-        if not context.progress.warmup_left:
+        if weights and not context.progress.warmup_left:
+            count = sum(weight.weight.numel() for weight in weights)
             message = f"step {context.journal.step}: {count:,} weights get 16 extra bits, as their updates are small."
             context.journal.note("storage", message)
+        return bool(weights)
 
     def _shadowed(self, weights: Sequence[StoredWeight]) -> list[tuple[StoredWeight, _Shadow]]:
         """They are picked once the learning rate has risen. A whole tensor is dear, so then it is only the smallest."""

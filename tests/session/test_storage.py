@@ -129,21 +129,26 @@ def test_weights_in_fp32_and_adapters_stay_so():
         assert not optimizer._optimizer_step_pre_hooks
 
 
-def test_a_rate_that_stays_low_gets_more_bits_unless_memory_is_short(monkeypatch, said):
+@pytest.mark.parametrize(
+    ("momentum", "has_room", "formats"),
+    [(0.9, False, (16, "int8, bf16")), (0.99, True, (16, "bf16")), (0.99, False, (8, "bf16"))],
+)
+def test_a_rate_that_stays_low_gets_more_bits_from_the_first_moment_or_from_free_memory(
+    momentum, has_room, formats, monkeypatch, said
+):
     monkeypatch.setattr(weight_storage, "_SECOND_LOOK", 2)
-    for has_room in (True, False):
-        monkeypatch.setattr(updates, "has_room", lambda device, size, has_room=has_room: has_room)
-        model = model_in()
-        optimizer = adamw(model, 1e-4)
-        engine = AutoPrec(model, optimizer, {"dtype": "bf16"})
-        steps(engine, model, BATCHES[:1])
-        optimizer.param_groups[0]["lr"] = 1e-7
-        steps(engine, model, BATCHES[1:4])
-        assert {one.extra_bits for one in engine.plan.storage} == {0, 8}
-        steps(engine, model, BATCHES[4:5])
-        assert {one.extra_bits for one in engine.plan.storage} == {0, 16 if has_room else 8}
-    assert "step 5: 163,840 weights get 16 extra bits" in said()
-    assert "are too small for their 8 extra bits" in said()
+    monkeypatch.setattr(updates, "has_room", lambda device, size: has_room)
+    model = model_in()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (momentum, 0.999))
+    engine = AutoPrec(model, optimizer, {"dtype": "bf16"})
+    steps(engine, model, BATCHES[:1])
+    optimizer.param_groups[0]["lr"] = 1e-7
+    steps(engine, model, BATCHES[1:4])
+    assert {(one.extra_bits, one.state) for one in engine.plan.storage} == {(0, "fp32"), (8, "bf16")}
+    steps(engine, model, BATCHES[4:5])
+    assert {(one.extra_bits, one.state) for one in engine.plan.storage} == {(0, "fp32"), formats}
+    assert ("step 5: 163,840 weights get 16 extra bits" in said()) == (formats[0] == 16)
+    assert ("are too small for their 8 extra bits" in said()) == (formats[0] == 8)
 
 
 def test_an_update_that_goes_wrong_is_reported(monkeypatch, said):
@@ -202,7 +207,8 @@ def test_a_module_in_fp32_computes_with_the_extra_bits():
     assert torch.allclose(seen[0], exact(inputs), atol=1e-3)
 
 
-def test_the_peak_is_near_stocks_in_warm_up_and_in_later_checks():
+@pytest.mark.parametrize("rate", [1e-5, 1e-7])
+def test_the_peak_is_near_stocks_in_warm_up_and_in_later_checks(rate):
     model, ids = llama(256, 4, 512, "cpu"), BATCHES[0]["input_ids"][:1]
     peaks = {}
     for name, method, storage in (
@@ -210,7 +216,7 @@ def test_the_peak_is_near_stocks_in_warm_up_and_in_later_checks():
         ("auto", "autoprec", "auto"),
         ("fp32", "autoprec", "fp32"),
     ):
-        training = Run(method, model, 1e-5, storage=storage, verify_every=1)
+        training = Run(method, model, rate, storage=storage, verify_every=1)
         with PeakBytes(training.model.parameters()) as memory:
             for _ in range(2):
                 training.backward(lambda model: model(input_ids=ids, labels=ids).loss)
