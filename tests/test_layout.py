@@ -18,7 +18,7 @@ LAYERS = (
     " runtime planning hardware config files decoding console _compat errors"
 )
 FACADE = """add add_auxiliary add_optimizer start guard finish release remove computing user_code forward backward call
-    infer check update close_step state_dict save resume plan config scaler journal status"""
+    infer check update close_step state plan config scaler journal status"""
 UPSTREAM = {"transformers", "accelerate", "peft", "trl", "datasets"}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 

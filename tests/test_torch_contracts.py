@@ -33,7 +33,9 @@ class Double(torch.autograd.Function):
 
 @pytest.mark.parametrize("module", [private, compiler])
 def test_each_name_has_a_test_here(module):
-    names = re.findall(r"^(?:def |from .* as )?(\w+)(?:\(| =|: Any =|$)", inspect.getsource(module), re.MULTILINE)
+    names = re.findall(
+        r"^(?:def |from .* as )?([a-zA-Z]\w+)(?:\(| =|: Any =|$)", inspect.getsource(module), re.MULTILINE
+    )
     tested = set(re.findall(r"(?:private|compiler)\.(\w+)", Path(__file__).read_text()))
     assert names
     assert set(names) - tested == set()

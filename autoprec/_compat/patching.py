@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -69,3 +70,8 @@ class intercepted(patched):
     def _is_covered(self) -> bool:
         self._is_on = False
         return getattr(self._owner, self._name) is not self._value
+
+
+def patched_if_there(owner: Any, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    """For a private setting, which needs no changing in a release that has dropped it."""
+    return patched(owner, name, value) if hasattr(owner, name) else contextlib.nullcontext()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from torch._dynamo.eval_frame import skip_code as skip_code
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from autoprec._compat.features import find
+
+# Without these, a model that is compiled with `fullgraph` may refuse its guard.
+skip_code = find("torch._dynamo.eval_frame:skip_code", lambda code: None)
+_translator = find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", lambda: None)
 
 
 def needs_one_graph() -> bool:
     """Whether the code that is being traced was compiled with `fullgraph`."""
-    return bool(InstructionTranslator.current_tx().one_graph)
+    return bool(getattr(_translator(), "one_graph", False))

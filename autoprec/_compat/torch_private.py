@@ -1,6 +1,7 @@
 """The private parts of torch that the core stands on. Each has a contract test.
 
-This file is imported the moment that torch has been, so it leaves the compiler alone until it is needed.
+`features` says what is off without a name. Those that it does not list have a way around them here. This file needs
+none of them to be imported, which happens the moment that torch has been, and it leaves the compiler alone meanwhile.
 """
 
 from __future__ import annotations
@@ -8,25 +9,28 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
 
-from autoprec._compat.patching import patched
+from autoprec._compat.features import Feature, find, lacking
+from autoprec._compat.patching import patched, patched_if_there
 
-pytree = _pytree
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
+pytree = find("torch.utils._pytree")
 # The function itself, whatever a script has put in its place in `nn.functional`.
-SDPA = torch._C._nn.scaled_dot_product_attention
-no_torch_function: Any = torch._C._disabled_torch_function_impl
-without_dispatch_modes = _disable_current_modes
-without_autocast = torch._C._DisableAutocast
+SDPA = find("torch._C:_nn.scaled_dot_product_attention")
+no_torch_function = find("torch._C:_disabled_torch_function_impl")
+without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+without_autocast = find("torch._C:_DisableAutocast")
 # Returns the callback that was in force. With None, nothing is compiled.
-set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+set_compiler = find("torch._C:_dynamo.eval_frame.set_eval_frame")
 # Unlike torch.compiler.disable, this imports the compiler only at the first call.
-never_compiled: Any = torch._disable_dynamo
+never_compiled = find("torch:_disable_dynamo")
+_compile_context = find("torch._guards:CompileContext.try_get", lambda: None)
 
 
 def without_dispatch() -> Any:
@@ -43,8 +47,13 @@ def operator_names() -> list[str]:
 
 
 def by_device_and_dtype(tensors: Sequence[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], Any]:
-    groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], False) if tensors else {}
-    return {key: group for key, ((group,), _) in groups.items()}
+    if tensors and not lacking(Feature.FUSED_CHECK):
+        groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], False)
+        return {key: group for key, ((group,), _) in groups.items()}
+    kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
+    return {
+        kind: [one for one, own in zip(tensors, kinds, strict=True) if own == kind] for kind in dict.fromkeys(kinds)
+    }
 
 
 def unscale_and_check(gradients: list[torch.Tensor], flag: torch.Tensor, inverse: torch.Tensor) -> None:
@@ -230,23 +239,21 @@ def rebuild_reducer(ddp: Any) -> None:
 
 
 def is_forced_eager() -> bool:
-    return bool(torch._dynamo.eval_frame._stance.stance == "force_eager")
+    return bool(find("torch._dynamo.eval_frame:_stance.stance") == "force_eager")
 
 
 def is_in_compiler() -> bool:
     """On torch 2.10, `is_compiling` is true only in the traced code, and not in the compiler's own."""
-    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+    return torch.compiler.is_compiling() or _compile_context() is not None
 
 
-def compiler_setting(name: str, value: Any) -> patched:
-    import torch._functorch.config
-
-    return patched(torch._functorch.config, name, value)
+def compiler_setting(name: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    return patched_if_there(find("torch._functorch.config"), name, value)
 
 
-def without_fused_encoders() -> patched:
+def without_fused_encoders() -> contextlib.AbstractContextManager[None]:
     """nn.TransformerEncoder's inference path skips its modules. CUDA's autocast turns it off too."""
-    return patched(torch.backends.mha, "_is_fastpath_enabled", False)
+    return patched_if_there(torch.backends.mha, "_is_fastpath_enabled", False)
 
 
 def metrics_hashed_by_identity() -> contextlib.AbstractContextManager[None]:

@@ -18,6 +18,7 @@ from autoprec.runtime.tensors import map_tensors, tensors_in, with_values
 from autoprec.tuning import causes
 from autoprec.tuning.context import Context
 from autoprec.tuning.diagnosis import Diagnosis, Examination
+from autoprec.tuning.ladder import Failure
 
 
 class CheckedCall:
@@ -52,7 +53,11 @@ class CheckedCall:
             _undo([rewind, *restores])
         outputs, is_sound = self._attempt(run)
         if not is_sound and self._may_repair():
-            outputs = self._repaired(outputs, again, [rewind, *restores])
+            failure = _FailedCall(self, outputs, again, [rewind, *restores])
+            # The graph of the failed outputs should go as soon as there are others.
+            outputs = None
+            self.cause = None if failure.recover() else failure.cause
+            outputs = failure.outputs
         if not (self.cause or isinstance(outputs, Exception)) and (refit := self.review(outputs)):
             _undo([rewind, *restores])
             refit()
@@ -62,33 +67,6 @@ class CheckedCall:
         if isinstance(outputs, Exception):
             raise outputs
         return outputs
-
-    def _repaired(self, outputs: Any, again: Callable[[], Any], restores: list[Restore]) -> Any:
-        """The remedies, from the cheapest on: a wider plan, a plan from a full search, and fp32 throughout."""
-        for thorough in (False, True):
-            _undo(restores)
-            found = self._diagnose(thorough)
-            if found.unmeasured and isinstance(outputs, Exception):
-                # It raises in fp32 too.
-                return outputs
-            outputs, is_sound = self._repeat(again)
-            if is_sound:
-                return outputs
-            if found.bad_batch or found.obstacle or found.unmeasured:
-                break
-        if not found.bad_batch:
-            _undo(restores)
-            with self._in_fp32(), torch.set_grad_enabled(torch.is_grad_enabled() and not self.trains):
-                exact, is_sound = self._repeat(again)
-            if is_sound and not (self.trains and isinstance(outputs, Exception)):
-                return _with_nan_gradients(outputs, exact) if self.trains else exact
-        obstacle = f"is not finite under any plan: {found.obstacle or 'it fails only with its dropout masks.'}"
-        self.cause = causes.not_examined(found.unmeasured) if found.unmeasured else found.bad_batch or obstacle
-        return outputs
-
-    def _repeat(self, again: Callable[[], Any]) -> tuple[Any, bool]:
-        with following_the_plan(self._caches):
-            return self._attempt(again)
 
     def _attempt(self, run: Callable[[], Any]) -> tuple[Any, bool]:
         """The outputs or the exception, and whether they are sound on every rank."""
@@ -124,6 +102,48 @@ class CheckedCall:
     def _in_fp32(self) -> Iterator[None]:
         with self.context.prober.in_fp32(), self.context.models.no_autocast(), InFp32():
             yield
+
+
+class _FailedCall(Failure):
+    def __init__(self, call: CheckedCall, outputs: Any, again: Callable[[], Any], restores: list[Restore]) -> None:
+        self._call, self._again, self._restores = call, again, restores
+        # Of the last attempt, or its exception.
+        self.outputs = outputs
+        self._raises_in_fp32 = False
+
+    @property
+    def cause(self) -> str | None:
+        """Why nothing has helped. An exception that fp32 has too speaks for itself."""
+        found = self.found
+        if found.unmeasured:
+            return None if self._raises_in_fp32 else causes.not_examined(found.unmeasured)
+        obstacle = found.obstacle or "it fails only with its dropout masks."
+        return found.bad_batch or f"is not finite under any plan: {obstacle}"
+
+    def under_a_wider_plan(self, thorough: bool) -> bool:
+        _undo(self._restores)
+        self.found = self._call._diagnose(thorough)
+        self._raises_in_fp32 = bool(self.found.unmeasured) and isinstance(self.outputs, Exception)
+        if self._raises_in_fp32:
+            return False
+        self.outputs, is_sound = self._repeat()
+        return is_sound
+
+    def in_fp32(self) -> bool:
+        if self._raises_in_fp32:
+            return False
+        _undo(self._restores)
+        trains = self._call.trains
+        with self._call._in_fp32(), torch.set_grad_enabled(torch.is_grad_enabled() and not trains):
+            exact, is_sound = self._repeat()
+        if not is_sound or (trains and isinstance(self.outputs, Exception)):
+            return False
+        self.outputs = _with_nan_gradients(self.outputs, exact) if trains else exact
+        return True
+
+    def _repeat(self) -> tuple[Any, bool]:
+        with following_the_plan(self._call._caches):
+            return self._call._attempt(self._again)
 
 
 def _undo(restores: list[Restore]) -> None:

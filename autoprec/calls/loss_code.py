@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autoprec._compat.features import Feature, lacking
 from autoprec.planning.names import LOSS
 from autoprec.planning.plan import Entry
 from autoprec.planning.policy import Policy
@@ -40,7 +41,8 @@ class LossCode:
 
     @property
     def records(self) -> bool:
-        return self.is_guarded and self._context.tuner.plan.dtype is not Policy.FP32 and this_thread.run is None
+        is_wanted = self.is_guarded and self._context.tuner.plan.dtype is not Policy.FP32 and this_thread.run is None
+        return is_wanted and not lacking(Feature.RECORDS)
 
     @contextlib.contextmanager
     def running(self, inputs: Any, trains: bool) -> Iterator[Callable[[], Any]]:

@@ -111,7 +111,7 @@ class AutoPrecPrecision:
         for part in _frozen_models_in(module) if real else ():
             session.add_auxiliary(part)
         if before is not None and before.module is module:
-            session.resume(before.session.state_dict(), strict=True)
+            session.state.resume(before.session.state.as_dict(), strict=True)
         run = self._run = _Run(module, session)
         session.guard(module, parts=True, around=run.call)
         return model, optimizers, lr_schedulers
@@ -208,17 +208,17 @@ class AutoPrecPrecision:
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
-        return self._run.session.state_dict() if self._run else {}
+        return self._run.session.state.as_dict() if self._run else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._begun.session.resume(state_dict)
+        self._begun.session.state.resume(state_dict)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning has loaded the weights before they were upcast, and so rounded them."""
         if optimizers := self._begun.session.status.optimizers:
             master.load_again(self._begun.module, checkpoint.get("state_dict", {}), optimizers)
         if self._begun.session.status.optimizers and "global_step" in checkpoint:
-            self._begun.session.resume(steps=checkpoint["global_step"])
+            self._begun.session.state.count_from(checkpoint["global_step"])
 
     @contextlib.contextmanager
     def _guarding(self, method: str) -> Iterator[None]:

@@ -107,11 +107,11 @@ class AutoPrec:
 
     def state_dict(self) -> dict[str, Any]:
         """The plan, the scaler and the run's progress, as plain values."""
-        return self._session.state_dict()
+        return self._session.state.as_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict`, of this release or an earlier one."""
-        self._session.resume(state, strict=True)
+        self._session.state.resume(state, strict=True)
 
     def remove(self) -> None:
         """Take the plan off the model. Upcast weights stay in fp32."""

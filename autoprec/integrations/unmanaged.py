@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import gradient_hooks, is_joining
 from autoprec.replay.generators import references
 from autoprec.runtime.optimizers import updates_shards
@@ -37,6 +38,8 @@ def tell(reason: str) -> None:
 
 def obstacle_in(model: nn.Module, optimizers: Sequence[Any] = ()) -> str | None:
     """Why `model` cannot be managed, if it cannot. `optimizers` are those that are known to hold it."""
+    if reason := lacking(Feature.CORE) or (lacking(Feature.DDP) if Ranks(torch.device("cpu")).size > 1 else None):
+        return reason
     parts, weights = list(model.modules()), list(model.parameters())
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in parts):
         return "the replicas of nn.DataParallel cannot carry a plan. Use one GPU, or DDP through torchrun"

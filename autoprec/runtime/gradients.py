@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import by_device_and_dtype, graph_nodes, nodes_made, unscale_and_check
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import local
@@ -223,7 +224,7 @@ def _unscale(gradients: Sequence[torch.Tensor], factor: float) -> list[torch.Ten
     flags = []
     for (device, dtype), group in by_device_and_dtype(gradients).items():
         # CUDA's fused check has no kernel for bf16.
-        if factor != 1 and dtype is not torch.bfloat16:
+        if factor != 1 and dtype is not torch.bfloat16 and not lacking(Feature.FUSED_CHECK):
             flags.append(torch.zeros((), dtype=torch.float32, device=device))
             inverse = torch.full((), 1 / factor, dtype=torch.float32, device=device)
             unscale_and_check(group, flags[-1], inverse)

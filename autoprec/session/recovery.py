@@ -1,4 +1,4 @@
-"""What to do about a tape whose gradients cannot be used. The remedies are tried from the cheapest on."""
+"""The remedies of the recovery ladder for a tape whose gradients cannot be used."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from autoprec.runtime.tensors import to_host
 from autoprec.session.tape import Tape
 from autoprec.tuning import causes
 from autoprec.tuning.context import Reading
-from autoprec.tuning.diagnosis import Diagnosis, Examination, cure_exception
+from autoprec.tuning.diagnosis import Diagnosis, Examination
+from autoprec.tuning.ladder import Failure, cure_exception
 
 # Tries at a lower scale after the diagnosis has found nothing more, and where none could be made.
 _BLIND_TRIES, _UNGUIDED_TRIES = 3, 10
 # Two overflows within this many steps are a trend, and one alone is a spike.
 TREND = 8
+_WITH_THESE_MASKS = " with this step's dropout masks."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,23 +42,12 @@ def recover(tape: Tape, reading: Reading) -> Recovery:
 
 
 def _with_finite_gradients(tape: Tape, reading: Reading) -> Recovery:
-    scale = tape.context.scale
     if not reading.failed and reading.size is not None:
         reading = _at_a_higher_scale(tape, reading, reading.size)
     if not reading.failed:
         return Recovery(reading)
-    before = scale.state_dict()
-    result = _at_half_the_scale(tape, reading) or _after_diagnosis(tape, reading)
-    if result.reading.failed:
-        scale.load_state_dict(before)
-        return _in_fp32(tape, result)
-    if not tape.context.ranks.together:
-        scale.load_state_dict(before)
-    elif scale.get_scale() < before["scale"]:
-        if result.reading.size is not None:
-            scale.rise_for(result.reading.size)
-        _settle_scale(tape, before)
-    return Recovery(result.reading, result.bad_batches)
+    failure = _FailedTape(tape, reading)
+    return failure.cured() if failure.recover() else failure.dropped()
 
 
 def cure_backward(tape: Tape, error: Exception) -> bool:
@@ -92,84 +83,110 @@ def _without_unlabelled(tape: Tape, reading: Reading) -> Recovery:
     return Recovery(tape.context.read(tape.losses) if told else reading, told)
 
 
-def _at_half_the_scale(tape: Tape, reading: Reading) -> Recovery | None:
-    """Most often the scale has just grown a step too far. That needs no profile."""
-    scale = tape.context.scale
-    if scale.scaling and reading.loss_is_finite:
-        before = scale.state_dict()
-        scale.back_off()
-        if not (reading := tape.replay()).failed:
-            return Recovery(reading)
-        scale.load_state_dict(before)
-    return None
+class _FailedTape(Failure):
+    """Passes that fail in fp32 too are dropped on the way, and the remedies go on for the others."""
 
+    def __init__(self, tape: Tape, reading: Reading) -> None:
+        self._tape, self._context, self._reading, self._passes = tape, tape.context, reading, tape.live
+        self._scale, self._scale_before = tape.context.scale, tape.context.scale.state_dict()
+        # Of this rank's passes, by their index.
+        self._examinations: list[Examination] = []
+        self._diagnoses: dict[int, Diagnosis] = {}
+        self._in_step = True
+        self._bad_batches: tuple[str, ...] = ()
+        self._ran_in_fp32 = False
 
-def _after_diagnosis(tape: Tape, reading: Reading) -> Recovery:
-    """Hold the suspect batches against fp32: drop those that fail there, and fit plan and scale to the others."""
-    context, ranks, passes = tape.context, tape.context.ranks, tape.live
-    # Ranks with as many passes examine them in step, and drop the same ones. Otherwise each has to do without the rest.
-    in_step = len(set(ranks.gather(len(passes)))) == 1
-    examinations = [Examination(context if in_step else context.alone(), entry.batch) for entry in passes]
-    own: dict[int, Diagnosis] = {}
-    found: list[Diagnosis] = []
+    def at_half_the_scale(self) -> bool:
+        if not (self._scale.scaling and self._reading.loss_is_finite):
+            return False
+        self._scale.back_off()
+        if (reading := self._tape.replay()).failed:
+            self._scale.load_state_dict(self._scale_before)
+            return False
+        self._reading = reading
+        return True
 
-    def examine(indices: list[int], thorough: bool) -> None:
-        nonlocal reading, found
-        wanted = ranks.gather(indices)
-        if not any(wanted):
-            return
-        for index in sorted(set().union(*wanted)) if in_step else indices:
-            tape.rewind()
-            passes[index].rewind()
-            own[index] = examinations[index].diagnose(thorough)
-            passes[index].is_empty |= own[index].is_empty
-            passes[index].dropped = own[index].bad_batch is not None and not own[index].is_empty
-        found = [one for rank in ranks.gather([*own.values()])[: 1 if in_step else None] for one in rank]
-        context.scale.set_scale(min([context.scale.get_scale(), *filter(None, (one.scale for one in found))]))
-        reading = tape.replay()
+    def under_a_wider_plan(self, thorough: bool) -> bool:
+        context, passes = self._context, list(enumerate(self._passes))
+        if thorough:
+            # No scale helps and no forward pass overflows, as when a NaN is born in the backward pass.
+            return self._examine([index for index, entry in passes if not entry.dropped], thorough)
+        # Ranks with as many passes examine them in step, and drop the same ones. Otherwise each does without the rest.
+        self._in_step = len(set(context.ranks.gather(len(passes)))) == 1
+        self._examinations = [Examination(context if self._in_step else context.alone(), e.batch) for _, e in passes]
+        losses = to_host([entry.loss.sum() for entry in self._passes])
+        if self._examine([index for index, entry in passes if not (math.isfinite(losses[index]) or entry.is_empty)]):
+            return True
+        return self._examine([index for index, entry in passes if not (index in self._diagnoses or entry.is_empty)])
 
-    def peak_at(scale: float) -> float:
-        nonlocal reading
-        context.scale.set_scale(scale)
-        reading = tape.replay()
-        return math.nan if not reading.loss_is_finite else math.inf if reading.overflowed else 1.0
+    def at_a_lower_scale(self) -> bool:
+        def peak_at(scale: float) -> float:
+            self._scale.set_scale(scale)
+            reading = self._reading = self._tape.replay()
+            return math.nan if not reading.loss_is_finite else math.inf if reading.overflowed else 1.0
 
-    def obstacle() -> str | None:
-        return next(filter(None, (one.obstacle for one in found)), None)
+        start = self._scale.get_scale()
+        if self._reading.overflowed and self._reading.loss_is_finite and self._scale.scaling:
+            search_scale(peak_at, start / SCALE_STEP, _UNGUIDED_TRIES if self.found.unmeasured else _BLIND_TRIES)
+        if self._reading.failed:
+            self._scale.set_scale(start)
+        return not self._reading.failed
 
-    losses = to_host([entry.loss.sum() for entry in passes])
-    examine([i for i, loss in enumerate(losses) if not (math.isfinite(loss) or passes[i].is_empty)], thorough=False)
-    if reading.failed:
-        examine([index for index in range(len(passes)) if not (index in own or passes[index].is_empty)], thorough=False)
-    unmeasured, scale = next(filter(None, (one.unmeasured for one in found)), None), context.scale.get_scale()
-    if reading.overflowed and reading.loss_is_finite and context.scale.scaling and not obstacle():
-        search_scale(peak_at, scale / SCALE_STEP, _UNGUIDED_TRIES if unmeasured else _BLIND_TRIES)
-    if reading.failed and not (unmeasured or obstacle()):
-        # No scale helps and no forward pass overflows, as when a NaN is born in the backward pass.
-        context.scale.set_scale(scale)
-        examine([index for index, entry in enumerate(passes) if not entry.dropped], thorough=True)
-    unknown = unmeasured and f"it is not finite in 16 bits, and no plan could be fitted to it: {unmeasured}"
-    return Recovery(reading, tuple(one.bad_batch for one in found if one.bad_batch), obstacle() or unknown)
-
-
-def _in_fp32(tape: Tape, so_far: Recovery) -> Recovery:
-    try:
-        with tape.context.prober.in_fp32(), InFp32():
-            reading = tape.replay()
-    except Exception as error:
-        cause = causes.not_examined(causes.cannot_measure(error))
-    else:
-        if not reading.failed:
-            obstacle = so_far.obstacle or "it is not finite in 16 bits with this step's dropout masks."
-            return Recovery(reading, so_far.bad_batches, obstacle)
+    def in_fp32(self) -> bool:
+        self._scale.load_state_dict(self._scale_before)
         cause = f"{causes.IN_FP32_TOO}only with this step's dropout masks, or together with the step's other batches."
-    return _without_any(tape, (*so_far.bad_batches, cause))
+        try:
+            with self._context.prober.in_fp32(), InFp32():
+                self._reading = self._tape.replay()
+        except Exception as error:
+            cause = causes.not_examined(causes.cannot_measure(error))
+        self._ran_in_fp32 = not self._reading.failed
+        self._bad_batches += () if self._ran_in_fp32 else (cause,)
+        return self._ran_in_fp32
 
+    def cured(self) -> Recovery:
+        if self._ran_in_fp32:
+            unmeasured = self.found.unmeasured
+            how = f", and no plan could be fitted to it: {unmeasured}" if unmeasured else _WITH_THESE_MASKS
+            return Recovery(
+                self._reading, self._bad_batches, self.found.obstacle or f"it is not finite in 16 bits{how}"
+            )
+        if not self._context.ranks.together:
+            self._scale.load_state_dict(self._scale_before)
+        elif self._scale.get_scale() < self._scale_before["scale"]:
+            if self._reading.size is not None:
+                self._scale.rise_for(self._reading.size)
+            _settle_scale(self._tape, self._scale_before)
+        return Recovery(self._reading, self._bad_batches)
 
-def _without_any(tape: Tape, bad_batches: tuple[str, ...]) -> Recovery:
-    for entry in tape.passes:
-        entry.dropped = True
-    return Recovery(tape.replay(), bad_batches)
+    def dropped(self) -> Recovery:
+        for entry in self._tape.passes:
+            entry.dropped = True
+        return Recovery(self._tape.replay(), self._bad_batches)
+
+    def _examine(self, indices: list[int], thorough: bool = False) -> bool:
+        """Hold these passes against fp32, fit plan and scale to them, and replay. True if the tape is then sound."""
+        ranks = self._context.ranks
+        if not any(wanted := ranks.gather(indices)):
+            return False
+        for index in sorted(set().union(*wanted)) if self._in_step else indices:
+            entry = self._passes[index]
+            self._tape.rewind()
+            entry.rewind()
+            own = self._diagnoses[index] = self._examinations[index].diagnose(thorough)
+            entry.is_empty |= own.is_empty
+            entry.dropped = own.bad_batch is not None and not own.is_empty
+        found = [
+            one for rank in ranks.gather([*self._diagnoses.values()])[: 1 if self._in_step else None] for one in rank
+        ]
+        self._bad_batches = tuple(one.bad_batch for one in found if one.bad_batch)
+        self.found = Diagnosis(
+            unmeasured=next(filter(None, (one.unmeasured for one in found)), None),
+            obstacle=next(filter(None, (one.obstacle for one in found)), None),
+        )
+        self._scale.set_scale(min([self._scale.get_scale(), *filter(None, (one.scale for one in found))]))
+        self._reading = self._tape.replay()
+        return not self._reading.failed
 
 
 def _settle_scale(tape: Tape, before: dict[str, float]) -> None:

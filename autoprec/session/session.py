@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import compiler_setting
 from autoprec.calls.auxiliary.finder import AuxiliaryFinder
 from autoprec.calls.auxiliary.models import AuxiliaryModels
@@ -20,6 +20,7 @@ from autoprec.calls.checked_call import CheckedCall
 from autoprec.calls.loss_code import LossCode
 from autoprec.calls.models import Around, ModelCalls
 from autoprec.config import AutoPrecConfig
+from autoprec.errors import AutoPrecError
 from autoprec.hardware import Hardware
 from autoprec.planning.loss_scale import LossScale
 from autoprec.planning.plan import Entry, Plan
@@ -32,31 +33,29 @@ from autoprec.runtime import registry
 from autoprec.runtime.code import outside_code
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.guard import GuardedCall, Handlers
-from autoprec.runtime.models import Models, Role, unwrap
+from autoprec.runtime.models import Models, Role
 from autoprec.runtime.optimizers import unwrapped
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.registry import PROTECTION
-from autoprec.session import resuming
 from autoprec.session.installation import Installation, remove_abandoned
 from autoprec.session.recorded import RecordedLoss
 from autoprec.session.scaler import SessionScaler
+from autoprec.session.state import Folder, RunState
 from autoprec.session.status import Status
 from autoprec.session.step import Step
 from autoprec.session.stopwatch import ANNOUNCED_AT, Stopwatch
-from autoprec.storage import plan_saving, state
+from autoprec.storage import plan_saving
 from autoprec.storage.journal import Journal
 from autoprec.tuning import announcements
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
-from autoprec.tuning.diagnosis import cure_exception
+from autoprec.tuning.ladder import cure_exception
 from autoprec.tuning.placement import Placement
 from autoprec.tuning.tuner import Tuner
 from autoprec.tuning.verifier import Verifier
 
 __all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "remove_abandoned", "sessions"]
-
-Folder = str | os.PathLike[str]
 
 
 class Session:
@@ -64,7 +63,8 @@ class Session:
 
     A front end calls `add`, `add_optimizer` and `start`. For each batch it then hands over a closure with `forward`,
     or lets the user's code run with a `guard` on the model, and calls `backward`. Each step ends with `check`,
-    `update` for each optimizer, and `close_step`. It reads `plan`, `config`, `scaler`, `journal` and `status`.
+    `update` for each optimizer, and `close_step`. It reads `plan`, `config`, `scaler`, `journal` and `status`,
+    and its checkpoints hold `state`.
 
     Args:
         config: The settings.
@@ -84,9 +84,14 @@ class Session:
         snapshot: Callable[[], Restore] | None = None,
         expects_training: bool = False,
     ) -> None:
+        if reason := lacking(Feature.CORE):
+            raise AutoPrecError(f"autoprec cannot work here: {reason}.")
         ranks, hardware = Ranks(device), Hardware.detect(device)
-        self.config = config
         self.journal = Journal(ranks.is_first, None if folder is None else Path(folder))
+        if config.fuse and (reason := lacking(Feature.FUSIONS)):
+            self.journal.say(f"nothing is fused: {reason}.")
+            config = dataclasses.replace(config, fuse=False)
+        self.config = config
         placement = Placement(config, hardware, self.journal)
         plan = placement.first_plan
         self._models = Models(None, RunPrecision(device.type, plan.dtype, fp32_outputs))
@@ -120,6 +125,7 @@ class Session:
             SessionScaler(self, device.type, self._scale, self._scaled),
             Status(context, self._step),
         )
+        self.state = RunState(context, self._installation)
         self._finder.on_call, self._models.owner = self._calls.notice, self
         registry.register(self._models)
         if expects_training:
@@ -374,33 +380,8 @@ class Session:
                 f"{count} steps in a row have failed (max_consecutive_skips), so the run stops here with its "
                 f"weights intact. The last time, {outcome.cause}"
             )
-        resuming.count_from(self._context, progress.steps)
+        self.state.count_from(progress.steps)
         return outcome
-
-    # State.
-
-    def state_dict(self) -> dict[str, Any]:
-        return state.pack(self.plan, self._scale.state_dict(), self._tuner.progress)
-
-    def save(self, folder: Folder, beside: nn.Module | None = None) -> None:
-        """Write the run's state, or just its plan `beside` a model that was saved without its `save_pretrained`."""
-        if beside is None and self.journal.active:
-            state.write(Path(folder), self.state_dict())
-        elif beside is not None and self._models.in_force and unwrap(beside) in self._models.names:
-            plan_saving.save_beside(folder, self.plan, unwrap(beside), self._models.names[unwrap(beside)])
-
-    def resume(self, source: Any = None, steps: int | None = None, strict: bool = False) -> None:
-        """Go on from a checkpoint.
-
-        Args:
-            source: Its folder as a `Path`, or the `state_dict` in it. None only takes over `steps`.
-            steps: How many steps the front end has counted.
-            strict: Whether a state that cannot be used raises. Otherwise the run warms up as a new one does.
-        """
-        if steps is not None:
-            resuming.count_from(self._context, steps)
-        if source is not None or strict:
-            resuming.resume(self._context, self._installation, source, strict)
 
     def _update_through(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
         """Each evaluation is checked before the optimizer sees it. Only the first can cost the step: a line search

@@ -60,15 +60,3 @@ class Examination:
         else:
             fit = tuner.repair(prober, part, reference)
         return Diagnosis(scale=fit.scale, obstacle=fit.obstacle, masked=reference.masked)
-
-
-def cure_exception(context: Context, batch: Batch, error: Exception) -> bool:
-    """Whether the plan has been widened for a pass that raises `error` in 16 bits, and not in fp32."""
-    if not context.prober.may_be_precision(error):
-        return False
-    for wrapper in context.models.ddp:
-        # The pass that raised has had its broadcast of buffers. The other ranks do not expect another.
-        wrapper.require_forward_param_sync = False
-    examination = Examination(context.alone(), batch)
-    quick = examination.diagnose()
-    return quick.widened or (not quick.unmeasured and examination.diagnose(thorough=True).widened)

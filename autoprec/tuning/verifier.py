@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec._compat.features import Feature, lacking
 from autoprec.errors import AutoPrecError
 from autoprec.planning import schedule
 from autoprec.planning.figures import percent
@@ -157,7 +158,7 @@ class Verifier:
         """Tell what this step has found, and schedule the next check. Returns the gradient error, if it is known."""
         context, progress = self._context, self._context.progress
         if self.is_due and had_gradients and not self._results:
-            self.cannot_verify(causes.NO_MODEL_CALL)
+            self.cannot_verify(lacking(Feature.RECORDS) or causes.NO_MODEL_CALL)
         results, self._results = [result for result in self._results.values() if result], {}
         for result in results:
             self._tell(result)

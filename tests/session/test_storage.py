@@ -207,14 +207,14 @@ def test_a_module_in_fp32_computes_with_the_extra_bits():
     assert torch.allclose(seen[0], exact(inputs), atol=1e-3)
 
 
-@pytest.mark.parametrize("rate", [1e-5, 1e-7])
-def test_the_peak_is_near_stocks_in_warm_up_and_in_later_checks(rate):
+def test_the_peak_is_near_stocks_in_warm_up_and_in_later_checks():
     model, ids = llama(256, 4, 512, "cpu"), BATCHES[0]["input_ids"][:1]
     peaks = {}
-    for name, method, storage in (
-        ("stock", "stock bf16", ""),
-        ("auto", "autoprec", "auto"),
-        ("fp32", "autoprec", "fp32"),
+    for name, method, rate, storage in (
+        ("stock", "stock bf16", 1e-5, ""),
+        ("auto", "autoprec", 1e-5, "auto"),
+        ("16 extra bits", "autoprec", 1e-7, "auto"),
+        ("fp32", "autoprec", 1e-5, "fp32"),
     ):
         training = Run(method, model, rate, storage=storage, verify_every=1)
         with PeakBytes(training.model.parameters()) as memory:
@@ -223,6 +223,7 @@ def test_the_peak_is_near_stocks_in_warm_up_and_in_later_checks(rate):
                 training.update()
         peaks[name] = memory.peak
     assert peaks["auto"] < 1.15 * peaks["stock"] < 0.6 * peaks["fp32"]
+    assert peaks["16 extra bits"] < 1.01 * peaks["auto"]
 
 
 def test_after_remove_the_model_and_the_optimizer_run_as_in_stock():

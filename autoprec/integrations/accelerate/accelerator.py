@@ -119,19 +119,19 @@ class AutoPrecAccelerator(ManagedAccelerator):
 
     def save_model(self, model: nn.Module, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         super().save_model(model, save_directory, *args, **kwargs)
-        self._session.save(save_directory, beside=model)
+        self._session.state.save_plan(save_directory, model)
 
     def save(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         """If `obj` is a model's state dict, the plan goes in the same folder."""
         super().save(obj, f, *args, **kwargs)
         for model in self._autoprec_models if isinstance(obj, Mapping) and isinstance(f, str | os.PathLike) else ():
             if any(obj.keys() == one.state_dict().keys() for one in (model, unwrap(model))):
-                self._session.save(Path(f).parent, beside=model)
+                self._session.state.save_plan(Path(f).parent, model)
                 return
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        hook = self.register_save_state_pre_hook(lambda models, weights, folder: session.save(folder))
+        hook = self.register_save_state_pre_hook(lambda models, weights, folder: session.state.save(folder))
         try:
             with self._autoprec_states.saving(output_dir), self._scaler_hidden(unless=session.status.scales_loss):
                 return super().save_state(output_dir, *args, **kwargs)
@@ -141,7 +141,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         session, input_dir = self._session, self._autoprec_states.choose(input_dir)
         session.start(training=True, audit=True)
-        hook = self.register_load_state_pre_hook(lambda models, folder: session.resume(Path(folder)))
+        hook = self.register_load_state_pre_hook(lambda models, folder: session.state.resume(Path(folder)))
         try:
             with self._scaler_hidden():
                 super().load_state(input_dir, *args, **kwargs)

@@ -14,6 +14,7 @@ from accelerate.state import PartialState
 from accelerate.utils import DistributedType, convert_outputs_to_fp32, get_mixed_precision_context_manager
 from torch import nn
 
+from autoprec._compat.features import Feature, lacking
 from autoprec.config import AutoPrecConfig
 from autoprec.integrations import unmanaged
 from autoprec.runtime import master, registry
@@ -39,7 +40,7 @@ def obstacle_to(accelerator: Accelerator) -> str | None:
         return unmanaged.foreign("tensor or context parallelism")
     if getattr(getattr(accelerator.state, "fsdp_plugin", None), "fsdp_version", 2) != 2:
         return unmanaged.foreign("FSDP1")
-    return unmanaged.foreign("fp8") if accelerator.mixed_precision == "fp8" else None
+    return unmanaged.foreign("fp8") if accelerator.mixed_precision == "fp8" else lacking(Feature.CORE)
 
 
 @unmanaged.while_managed

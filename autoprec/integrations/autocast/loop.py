@@ -81,7 +81,7 @@ class Loop:
         for info in (self._script.optimizers[optimizer] for optimizer in optimizers):
             state, info.state = info.state, None
             if state is not None and not session.status.tally.steps:
-                session.resume(state)
+                session.state.resume(state)
         self._met[called] = self._newest()
 
     def take_optimizers(self, optimizers: list[Optimizer]) -> None:
@@ -164,7 +164,7 @@ def _take_over(optimizer: Optimizer, loop_ref: Callable[[], Loop | None]) -> Cal
 
     def add_state(self: Optimizer, state: dict[str, Any]) -> None:
         if loop := live_loop():
-            state[STATE_KEY] = loop.session.state_dict()
+            state[STATE_KEY] = loop.session.state.as_dict()
 
     hook = optimizer.register_state_dict_post_hook(add_state)
     vars(optimizer)["step"] = types.MethodType(step, optimizer)

@@ -160,6 +160,13 @@ def _lightning(module: ModuleType) -> contextlib.AbstractContextManager[None]:
 
 
 def _plain_loops(torch: ModuleType) -> contextlib.AbstractContextManager[Any]:
+    from autoprec._compat.features import Feature, lacking
+
+    if reason := lacking(Feature.CORE):
+        from autoprec.integrations.unmanaged import tell
+
+        tell(reason)
+        return contextlib.nullcontext()
     from autoprec.integrations.autocast.detector import LoopDetector
 
     return LoopDetector().detecting()

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
-from autoprec._compat.patching import patched
+from autoprec._compat.features import Feature, lacking
+from autoprec._compat.patching import patched_if_there
 from autoprec.errors import name_some
 from autoprec.integrations.transformers.base import TrainerPart
 from autoprec.integrations.unmanaged import while_managed
@@ -42,6 +43,8 @@ def _checkpoints_of(trainer: Any, warn: Callable[[str], None]) -> Checkpoints:
 @while_managed
 class CheckpointMixin(TrainerPart):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if reason := lacking(Feature.TRAINER_CHECKPOINTS):
+            self._warn_of_checkpoint(f"a resumed run takes no plan from its checkpoint, and warms up again: {reason}.")
         resume_from_checkpoint = checkpoint_to_resume(self, resume_from_checkpoint, self._warn_of_checkpoint)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -71,28 +74,32 @@ class CheckpointMixin(TrainerPart):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         # On several CPU processes, transformers 5.17 asks torch.load for "cpu:0", which it refuses.
         device = self.args.device
-        with patched(self.args, "_setup_devices", torch.device("cpu") if device.type == "cpu" else device):
+        with patched_if_there(self.args, "_setup_devices", torch.device("cpu") if device.type == "cpu" else device):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            self._bound_session().resume(Path(checkpoint), self.state.global_step)
+            saved = self._bound_session().state
+            saved.count_from(self.state.global_step)
+            saved.resume(Path(checkpoint))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if lacking(Feature.TRAINER_CHECKPOINTS):
+            return super()._save_checkpoint(model, trial)
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
         with contextlib.ExitStack() as stack:
             if self.args.should_save:
                 # An older checkpoint of this name must not pass for whole while it is being overwritten.
                 (folder / _LAST_FILE).unlink(missing_ok=True)
                 stack.enter_context(listing_files(folder, mark_unfinished=False))
-                self._bound_session().save(folder)
+                self._bound_session().state.save(folder)
             super()._save_checkpoint(model, trial)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         super()._save(output_dir, *args, **kwargs)
         # Of a model without `save_pretrained`, Trainer writes the weights itself.
         if self.args.should_save and not hasattr(self.model, "save_pretrained"):
-            self._bound_session().save(output_dir or self.args.output_dir, beside=self.model)
+            self._bound_session().state.save_plan(output_dir or self.args.output_dir, self.model)
 
     def _save_scaler(self, output_dir: str) -> None:
         # For a stock run to resume from. A stock bf16 run has no scaler, and fails on this file.

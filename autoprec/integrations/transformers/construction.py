@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec._compat.features import Feature, lacking
 from autoprec.integrations import unmanaged
 from autoprec.storage.journal import logger
 
@@ -20,7 +21,7 @@ def obstacle_in(args: Any) -> str | None:
     if (args.fsdp_plugin_args or {}).get("fsdp_version", 2) != 2:
         return unmanaged.foreign("FSDP1")
     optimizer = str(getattr(args.optim, "value", args.optim))
-    return unmanaged.STEPS_IN_BACKWARD if "lomo" in optimizer or "layerwise" in optimizer else None
+    return unmanaged.STEPS_IN_BACKWARD if "lomo" in optimizer or "layerwise" in optimizer else lacking(Feature.TRAINER)
 
 
 def tell_of_one_gpu(args: Any, trainer: Any) -> None:

@@ -39,7 +39,7 @@ class TrainingSteps:
             self._started = True
             session.add(model)
             session.add_optimizer(trainer.optimizer)
-            session.resume(steps=trainer.state.global_step)
+            session.state.count_from(trainer.state.global_step)
             if self._records:
                 session.guard(model)
         whole_step = session.user_code(inputs) if self._records_whole_step else contextlib.nullcontext()
