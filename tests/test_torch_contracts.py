@@ -174,6 +174,25 @@ def test_custom_functions_can_be_seen_even_through_a_name_bound_earlier():
     assert (seen, double(leaf()).unique().item()) == ([Double], 2)
 
 
+def test_a_lean_function_has_its_gradient_and_goes_unheard():
+    @private.lean
+    class Lean(Double):
+        pass
+
+    weight, heard = leaf(), []
+    with private.on_custom_functions(heard.append):
+        Lean.apply(weight).sum().backward()
+    assert (weight.grad.unique().item(), heard) == (2, [])
+    assert Lean._backward_cls.apply is Lean.backward
+
+
+def test_tracing_shows():
+    seen = [private.is_transformed_or_traced()]
+    for run in (torch.vmap, lambda function: lambda x: torch.jit.trace(function, x, check_trace=False)):
+        run(lambda x: seen.append(private.is_transformed_or_traced()) or 2 * x)(torch.ones(2))
+    assert seen == [False, True, True]
+
+
 def test_transforms_show_and_can_be_left():
     def inside(row):
         assert (private.in_functorch(), private.is_transformed(), private.is_wrapped(row)) == (True, True, True)

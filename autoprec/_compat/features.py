@@ -19,7 +19,8 @@ class Feature(enum.Enum):
         torch:autograd.forward_ad._current_level torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack
         torch:nn.modules.module._global_forward_hooks torch:nn.modules.module._global_forward_pre_hooks
         torch:nn.modules.module._global_backward_hooks torch:nn.modules.module._global_backward_pre_hooks
-        torch._C:_nn.scaled_dot_product_attention torch._C:_DisableAutocast torch._C:_dynamo.eval_frame.set_eval_frame
+        torch._C:_nn.scaled_dot_product_attention torch._C:_DisableAutocast torch._C:_is_tracing
+        torch._C:_dynamo.eval_frame.set_eval_frame
         torch._C:_dispatch_has_kernel_for_dispatch_key torch._C:_dispatch_get_all_op_names
         torch._C:_current_autograd_node torch._C:_current_graph_task_id torch._C:_are_functorch_transforms_active
         torch._C:_autograd._top_saved_tensors_default_hooks torch._C:_autograd._saved_tensors_hooks_is_enabled

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from autoprec._compat.features import Feature, find, lacking
 from autoprec._compat.patching import patched, patched_if_there
+
+_T = TypeVar("_T", bound=type)
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -129,6 +131,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_transformed_or_traced() -> bool:
+    """`is_transformed`, or under `torch.jit.trace`. Each fused call asks, so it goes through no further Python."""
+    is_active = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return is_active or torch.autograd.forward_ad._current_level >= 0
+
+
 def nodes_made() -> int:
     """How many autograd nodes this thread has made."""
     return int(torch.autograd._get_sequence_nr())
@@ -189,6 +197,14 @@ def applied(function: Any, *args: Any) -> Any:
     if torch._C._len_torch_function_stack():
         return function.apply(*args)
     return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)
+
+
+def lean(function: _T) -> _T:
+    """For an autograd function of which a pass has hundreds: torch calls its `backward` with no Python on the way, and
+    `on_custom_functions` does not hear of it."""
+    if (node := getattr(function, "_backward_cls", None)) is not None:
+        node.__init__, node.apply = object.__init__, function.backward  # type: ignore[attr-defined]
+    return function
 
 
 def gradient_hooks(weight: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import is_transformed
+from autoprec._compat.torch_private import is_transformed_or_traced
 from autoprec.runtime.linear import linear_kind
 from autoprec.runtime.tensors import with_values
 from autoprec.runtime.wrapper import Wrapper
@@ -97,7 +97,7 @@ def shared_cast(tensor: Any, dtype: torch.dtype) -> Any:
     # A leaf may live on, and be changed through `.data` without a new version.
     if type(tensor) is not torch.Tensor or tensor.dtype is not torch.float32 or tensor.grad_fn is None:
         return tensor
-    if not _is_autocast_to(dtype, tensor) or is_transformed() or torch.jit.is_tracing():
+    if not _is_autocast_to(dtype, tensor) or is_transformed_or_traced():
         return tensor
     for source, version, values in _last[:]:
         if source() is tensor and version == tensor._version and values.dtype is dtype:

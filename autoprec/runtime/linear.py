@@ -11,7 +11,7 @@ from autoprec.planning.policy import Policy
 from autoprec.planning.remedies import PRODUCTS, REMEDIES, operand_format
 from autoprec.runtime.product import Arithmetic, product
 from autoprec.runtime.tensors import DTYPES
-from autoprec.runtime.wrapper import class_forward
+from autoprec.runtime.wrapper import class_forward, home_of
 
 
 def linear_kind(module: nn.Module) -> str | None:
@@ -22,7 +22,7 @@ def linear_kind(module: nn.Module) -> str | None:
     forward = class_forward(module)
     if forward is nn.Linear.forward:
         return "dense"
-    library = getattr(forward, "__module__", "").partition(".")[0]
+    library = home_of(forward).partition(".")[0]
     return {
         ("transformers", "Conv1D.forward"): "transposed",
         ("bitsandbytes", "Linear4bit.forward"): "4bit",

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.pickles import old_names_in
-from autoprec._compat.torch_private import has_hooks, is_transformed
+from autoprec._compat.torch_private import has_hooks, is_transformed_or_traced
 from autoprec.planning.policy import Policy
 from autoprec.runtime import casts, fusions, upcast
 from autoprec.runtime.arguments import WideArguments
@@ -55,9 +55,12 @@ class Region(Wrapper):
     hooked_at: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        spec, compiling = self.spec, torch.compiler.is_compiling()
-        if spec is None:
+        if (spec := self.spec) is None:
             return self.call_inner(*args, **kwargs)
+        # Most regions are there for a fusion alone.
+        if spec.fused and spec.follows_caller and not (spec.rewrites or spec.keeps_dtype):
+            return self._own_arithmetic(spec, args, kwargs)
+        compiling = torch.compiler.is_compiling()
         if spec.keeps_dtype:
             return _like(self._call(spec, args, kwargs), args[0] if args else None)
         if spec.follows_caller:
@@ -114,7 +117,7 @@ class Region(Wrapper):
 
     def _own_arithmetic(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
         # A compiler fuses by itself, and a transform or a tracer needs plain operations.
-        if spec.fused and not (torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing()):
+        if spec.fused and not (torch.compiler.is_compiling() or is_transformed_or_traced()):
             (kind, form), dtype, device = spec.fused, DTYPES[spec.policy], spec.precision.device_type
             if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is dtype:
                 return fusions.KINDS[kind].run(self, form, dtype, *args, **kwargs)

@@ -17,6 +17,11 @@ def class_forward(module: nn.Module) -> Any:
     return nn.Module.forward if isinstance(module, torch.jit.ScriptModule) else type(module).forward
 
 
+def home_of(function: Any) -> str:
+    """The file that has the function's code. `functools.wraps` does not hide that."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
 def forward_slot(module: nn.Module) -> str:
     """The attribute to wrap so as to see every call of `module`.
 
@@ -105,6 +110,8 @@ class Wrapper(Pickled):
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether calling `module` still ends in its class's forward."""
+    if "forward" not in module.__dict__:
+        return True
     forward = vars(module).get(forward_slot(module))
     while isinstance(forward, Wrapper):
         forward = forward.inner

@@ -437,17 +437,18 @@ class Session:
         """All ranks make the step's last check together."""
         step, tape = self._step, self._step.tape
         self._audit.check_clipping()
-        batch = tape.passes[0].batch if tape and tape.passes and tape.is_intact else None
         together = is_last or self._context.for_batch().ranks.together
 
         def is_telling() -> bool:
             # Each of several optimizers may have its own steps. A script skips a batch with a loss of zero.
             return len(self._gradients.optimizers) == 1 and step.is_sound and step.has_nonzero_loss()
 
-        if step.has_passes and self._audit.check_reach(batch, None, is_telling) and tape:
-            with self._models.rehearsal(), tape.keeping_state():
-                tape.rerun()
-            tape.note_gradients()
+        if step.has_passes and not self._audit.reach_is_known:
+            batch = tape.passes[0].batch if tape and tape.passes and tape.is_intact else None
+            if self._audit.check_reach(batch, None, is_telling) and tape:
+                with self._models.rehearsal(), tape.keeping_state():
+                    tape.rerun()
+                tape.note_gradients()
         # Trainer checks once its last batch is through.
         return step.check(together, is_last or (tape is not None and not tape.admits_guests))
 

@@ -87,7 +87,7 @@ def test_the_mask_that_is_drawn_again_is_the_forward_passes(device):
     weight, base = torch.eye(48, device=device).requires_grad_(), nn.Linear(48, 48, False, device, torch.float16)
     base.requires_grad_(False).weight.zero_()
     for rows in (inputs, inputs.flatten()[3:-45].view(63, 48)):
-        dropped = lora._Lora.apply(rows, weight, weight.detach(), (base, "dense", 1.0, 0.5, False))
+        dropped = lora._Lora.apply(rows, weight, weight.detach(), (base, base.weight, 1.0, 0.5, False))
         torch.rand(5, device=device)
         to_rows, to_weight = torch.autograd.grad(dropped.sum(), (rows, weight))
         assert torch.equal(to_rows, 2.0 * (dropped != 0).half())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import applied
+from autoprec._compat.torch_private import applied, lean
 from autoprec.runtime.fusions.probing import by_settings, is_watched, needs_plain_backward, only_computes, operations_of
 from autoprec.runtime.wrapper import class_forward, has_own_forward
 
@@ -68,6 +68,7 @@ def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, *
     return parts[last](applied(_Gated, results[gate], results[1 - gate], activation, options))
 
 
+@lean
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: torch.Tensor, values: torch.Tensor, activation: str, options: Any) -> Any:

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import applied, outside_vmap
+from autoprec._compat.torch_private import applied, lean, outside_vmap
 from autoprec.runtime.casts import shared_cast
-from autoprec.runtime.fusions.probing import home_of, is_watched, needs_plain_backward
+from autoprec.runtime.fusions.probing import is_watched, needs_plain_backward
 from autoprec.runtime.linear import linear_kind, weight_of
-from autoprec.runtime.wrapper import class_forward, has_own_forward
+from autoprec.runtime.wrapper import class_forward, has_own_forward, home_of
 
 _FORWARDS = {
     ("peft.tuners.lora.layer", "Linear.forward"),
@@ -46,7 +46,8 @@ def run(region: Any, form: tuple[str], dtype: torch.dtype, /, *args: Any, **kwar
     if not is_plain or names[0] not in parts["lora_A"]._modules or layer.lora_variant:
         return region.call_inner(*args, **kwargs)
     inputs, scale, base = args[0], layer.scaling[names[0]], parts["base_layer"]
-    dropout, down, up = [parts[name]._modules[names[0]] for name in _PARTS]
+    dropout = parts["lora_dropout"]._modules[names[0]]
+    down, up = parts["lora_A"]._modules[names[0]], parts["lora_B"]._modules[names[0]]
     # The user's code may have changed any of them since `find`.
     is_plain = _is_plain(dropout) and _is_plain(down) and _is_plain(up) and _is_pefts(type(layer).forward)
     # A hook on the base could keep its result, which is about to be added to.
@@ -58,13 +59,14 @@ def run(region: Any, form: tuple[str], dtype: torch.dtype, /, *args: Any, **kwar
     if not (is_plain and type(inputs) is torch.Tensor and isinstance(scale, float | int) and rate < 1):
         return region.call_inner(*args)
     # An offloaded weight would be gone by the backward pass.
-    is_near = inputs.device == down_weight.device == base._parameters["weight"].device
+    weight = base._parameters["weight"]
+    is_near = inputs.device == down_weight.device == weight.device
     if not is_near or inputs.is_nested or inputs.ndim < 2 or not inputs.numel():
         return region.call_inner(*args)
     narrow = inputs if inputs.dtype is dtype else shared_cast(inputs, dtype).to(dtype)
-    result = applied(
-        _Lora, narrow, down_weight, up_weight, (base, form[0], scale, rate, region.spec.precision.measuring)
-    )
+    matrix = weight if form[0] == "dense" else weight_of(base, form[0])
+    settings = base, matrix, scale, rate, region.spec.precision.measuring
+    result = applied(_Lora, narrow, down_weight, up_weight, settings)
     # As bitsandbytes does, whose layers return the dtype that they were given.
     return result.to(inputs.dtype) if form[0] in ("4bit", "8bit") else result
 
@@ -78,16 +80,17 @@ def _is_plain(part: nn.Module) -> bool:
     cls, fields = type(part), part.__dict__
     is_known = fields["_parameters"].get("bias") is None if cls is nn.Linear else cls in (nn.Dropout, nn.Identity)
     # accelerate's hook moves a part's weights or its input to another device.
-    return is_known and ("forward" not in fields or ("_hf_hook" not in fields and has_own_forward(part)))
+    return is_known and "_hf_hook" not in fields and has_own_forward(part)
 
 
 def _kind_of(base: nn.Module) -> str | None:
     """None unless it is frozen, and computes what its class does."""
     weight, bias = base._parameters.get("weight"), base._parameters.get("bias")
     is_frozen = weight is not None and not weight.requires_grad and (bias is None or not bias.requires_grad)
-    return linear_kind(base) if is_frozen and ("forward" not in base.__dict__ or has_own_forward(base)) else None
+    return linear_kind(base) if is_frozen and has_own_forward(base) else None
 
 
+@lean
 class _Lora(torch.autograd.Function):
     """It keeps only its input, which its neighbours may share, and the low-rank values.
 
@@ -96,8 +99,8 @@ class _Lora(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, down: torch.Tensor, up: torch.Tensor, settings: Any) -> torch.Tensor:
-        base, kind, ctx.scale, ctx.rate, ctx.is_measured = settings
-        rows, dtype, mask, ctx.base_weight = inputs.flatten(0, -2), inputs.dtype, None, weight_of(base, kind)
+        base, ctx.base_weight, ctx.scale, ctx.rate, ctx.is_measured = settings
+        rows, dtype, mask = inputs.flatten(0, -2), inputs.dtype, None
         # Through `data`, so that autograd does not take the result for a view. Nothing else has kept it.
         total: torch.Tensor = base(inputs).data
         if total.dtype is not dtype or not total.is_contiguous():

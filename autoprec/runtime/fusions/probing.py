@@ -26,7 +26,7 @@ from autoprec._compat.torch_private import (
     without_autocast,
     without_dispatch_modes,
 )
-from autoprec.runtime.wrapper import class_forward
+from autoprec.runtime.wrapper import class_forward, home_of
 
 _EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF", "DELETE_", "IMPORT_", "MAKE_FUNCTION")
 _TORCH = (torch, torch.Tensor, nn, F)
@@ -102,11 +102,6 @@ def is_watched(region: Any, modules: Iterable[nn.Module]) -> bool:
     # A copy of the model may be in a process that has made fewer nodes.
     region.hooked_at = nodes_made() if region.hooked_at is None else min(region.hooked_at, nodes_made())
     return True
-
-
-def home_of(function: Any) -> str:
-    """The file that has the function's code. `functools.wraps` does not hide that."""
-    return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
 def is_unpatched(function: Any, homes: tuple[str, ...]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.patching import patched
-from autoprec._compat.torch_private import applied
+from autoprec._compat.torch_private import applied, lean
 from autoprec.runtime.fusions.probing import is_unpatched, undisturbed
 from autoprec.runtime.wrapper import class_forward
 
@@ -84,6 +84,7 @@ def _rotated(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: tor
     return results
 
 
+@lean
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Any, key: Any, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> Any:
