@@ -53,6 +53,7 @@ class AutoPrecConfig:
     verify_every: int | str | None = "auto"
     storage: str = "auto"
     fuse: bool = True
+    compile_update: bool | str = "auto"
 
     def __post_init__(self) -> None:
         checked = {
@@ -66,6 +67,7 @@ class AutoPrecConfig:
             "max_consecutive_skips": _auto_or_whole(self.max_consecutive_skips, "max_consecutive_skips", least=1),
             "verify_every": _verify_every(self.verify_every),
             "fuse": _choice(self.fuse, "fuse", _TRUTHS),
+            "compile_update": _choice(self.compile_update, "compile_update", {"auto": "auto", **_TRUTHS}),
             "storage": _choice(_word(self.storage).removeprefix("torch."), "storage", _STORAGES),
         }
         if not (self.plan is None or isinstance(self.plan, str | os.PathLike) or hasattr(self.plan, "entries")):

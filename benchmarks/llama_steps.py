@@ -6,6 +6,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import tempfile
 from collections import Counter
@@ -19,10 +20,12 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from autoprec import AutoPrec
+from autoprec.runtime import compiled_adam
 from autoprec.runtime.rehearsal import rehearsal
+from autoprec.tuning.compiling import CompiledUpdates
 from benchmarks import output
 from benchmarks.estimate import A100, T4, TOKENS, Card, extrapolated
-from benchmarks.kernels import Trace, tracing
+from benchmarks.kernels import Kernel, Trace, tracing
 
 CARDS = (T4, A100)
 # Llama 3.2's smallest, and the other benchmarks' random model.
@@ -104,8 +107,40 @@ def _steps(case: Case, device: str, layers: int) -> dict[str, Step]:
                     backward(_batch(TOKENS // case.length, length, device))
                 with tracing() as updating:
                     update()
-        found[name] = Step(extrapolated(traces, case.length), updating)
+            found[name] = Step(extrapolated(traces, case.length), updating)
+            if name == "autoprec" and case.dropout is None:
+                backward(_batch(2, 16, device))
+                found["compiled"] = Step(found[name].passes, _compiled(update))
     return found
+
+
+def _compiled(update: Callable[[], None]) -> Trace:
+    """The trace of `update` with the compiled kernel, which no mode can see into."""
+    sizes = {formats: _bytes_for_each_weight(*formats) for formats in ((8, False), (16, True))}
+
+    def kernel(high: torch.Tensor, low: torch.Tensor, *others: Any) -> None:
+        each = sizes[8 * low.element_size(), others[3] is not None]
+        trace.kernels.append(Kernel("compiled Adam", each * high.numel()))
+
+    with (
+        mock.patch.object(CompiledUpdates, "_worthwhile", lambda self, weights: weights),
+        mock.patch.object(compiled_adam, "fault_on", return_value=None),
+        mock.patch.object(compiled_adam, "_kernel", return_value=kernel),
+        tracing() as trace,
+    ):
+        update()
+    return trace
+
+
+@functools.cache
+def _bytes_for_each_weight(width: int, packed: bool) -> float:
+    """As Inductor counts them for a CPU, on the 1,024 weights of the kernel's test."""
+    from torch._inductor import config, metrics
+
+    metrics.reset()
+    with config.patch(force_disable_caches=True), mock.patch("torch._inductor.compile_fx.inductor_metrics_log"):
+        assert compiled_adam.fault_on(torch.device("cpu"), width, packed) is None
+    return metrics.num_bytes_accessed / 1024
 
 
 @contextlib.contextmanager
@@ -156,9 +191,10 @@ def show(name: str, device: str, profile: bool) -> None:
                 seconds[method].update({kind: share * one for kind, one in step.figures(card, tokens).items()})
                 saved[method] += share * card.launched(step.passes).saved_bytes
         stock = seconds["stock"].total()
-        unfused = f" ({seconds['unfused'].total() / stock:.3f} with fuse: false)" if case.dropout is None else ""
+        others = ", ".join(f"{one} {seconds[one].total() / stock:.3f}" for one in ("compiled", "unfused"))
+        variants = f" ({others})" if case.dropout is None else ""
         print(
-            f"{name}, {card.name}, {tokens:,} tokens: step {seconds['autoprec'].total() / stock:.3f}{unfused}; "
+            f"{name}, {card.name}, {tokens:,} tokens: step {seconds['autoprec'].total() / stock:.3f}{variants}; "
             f"products alone {products / stock:.3f}; saved activations {saved['autoprec'] / saved['stock']:.3f}",
             flush=True,
         )

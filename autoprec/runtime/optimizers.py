@@ -30,10 +30,13 @@ class Family:
     quantized: bool = False
     # Whether its update goes by a first moment over the root of a second, as Adam's does.
     has_ratio: bool = False
+    # Whether it is torch's Adam or AdamW.
+    is_adam: bool = False
 
 
 _FAMILIES = {
-    **{("torch", name): Family(True, has_ratio=True) for name in ("Adam", "AdamW", "NAdam")},
+    **{("torch", name): Family(True, has_ratio=True, is_adam=True) for name in ("Adam", "AdamW")},
+    ("torch", "NAdam"): Family(True, has_ratio=True),
     **{("torch", name): Family(True) for name in ("RAdam", "RMSprop", "SGD")},
     **{key: Family(False) for key in (("torch", "Muon"), ("torch", "Adafactor"), ("transformers", "Adafactor"))},
     **{("bitsandbytes", name): Family(True, quantized=True) for name in ("Optimizer1State", "Optimizer2State")},

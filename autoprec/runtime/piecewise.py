@@ -14,13 +14,16 @@ from torch.optim import Optimizer
 from autoprec.runtime import packed_moment
 from autoprec.runtime.optimizers import MOMENTS, SQUARES, Family, family_of
 from autoprec.runtime.packed_moment import PackedState
-from autoprec.runtime.stored_weight import BITS_KEY, Piece, StoredWeight, show_bits, update
+from autoprec.runtime.stored_weight import BITS_KEY, Piece, Span, StoredWeight, show_bits, update
 from autoprec.runtime.tensors import HALVES, local
 
 # An element takes 16 bytes or more while it is updated, so this share of them adds 0.13 bytes for each weight.
 _SHARE_AT_ONCE, _LEAST_AT_ONCE, _MOST_AT_ONCE = 128, 2**15, 2**24
 
-Watcher = Callable[[list[StoredWeight]], contextlib.AbstractContextManager[Any]]
+Shortcut = Callable[[StoredWeight, int], Iterable[Span]]
+"""May update a weight by itself, so many elements at a time. It returns the spans that it leaves to the optimizer."""
+
+Watcher = Callable[[list[StoredWeight]], contextlib.AbstractContextManager[Shortcut]]
 
 installed: weakref.WeakKeyDictionary[Optimizer, PiecewiseUpdate] = weakref.WeakKeyDictionary()
 
@@ -34,7 +37,7 @@ class PiecewiseUpdate:
 
     def __init__(self, optimizer: Optimizer, family: Family) -> None:
         # Surrounds each update.
-        self.watcher: Watcher = contextlib.nullcontext
+        self.watcher: Watcher = lambda weights: contextlib.nullcontext(StoredWeight.spans)
         self._family = family
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._loading: list[tuple[torch.Tensor, dict[str, Any]]] = []
@@ -102,9 +105,9 @@ class PiecewiseUpdate:
             if weight.dtype in HALVES and weight.grad is not None
         ]
         most = sum(local(one.weight).numel() for one in weights) // _SHARE_AT_ONCE
-        with self.watcher(weights):
+        with self.watcher(weights) as shortcut:
             for _, members in itertools.groupby(weights, lambda one: id(one.group)):
-                _update_group(members, min(max(most, _LEAST_AT_ONCE), _MOST_AT_ONCE))
+                _update_group(members, min(max(most, _LEAST_AT_ONCE), _MOST_AT_ONCE), shortcut)
         self._hidden = [(one.weight, one.weight.grad) for one in weights]
         for weight, _ in self._hidden:
             weight.grad = None
@@ -166,7 +169,7 @@ def _with_plain_states(optimizer: Optimizer, state_dict: dict[str, Any]) -> None
     states.update({key: state.plain("cpu") for key, state in states.items() if isinstance(state, PackedState)})
 
 
-def _update_group(weights: Iterable[StoredWeight], most: int) -> None:
+def _update_group(weights: Iterable[StoredWeight], most: int, shortcut: Shortcut) -> None:
     pieces: list[Piece] = []
 
     def flush() -> None:
@@ -177,7 +180,7 @@ def _update_group(weights: Iterable[StoredWeight], most: int) -> None:
 
     size = 0
     for weight in weights:
-        for span in weight.spans(most):
+        for span in shortcut(weight, most):
             if (size := size + span.stop - span.start) > most:
                 flush()
                 size = span.stop - span.start

@@ -19,6 +19,8 @@ from autoprec.runtime.tensors import HALVES, local
 BITS_KEY, STEPS_KEY, RATE_KEY = "autoprec_bits_v1", "autoprec_steps", "autoprec_rate"
 OWN_KEYS = BITS_KEY, STEPS_KEY, RATE_KEY, PACKS_KEY
 _SAMPLED_BLOCKS = 8
+# At a multiple of this, a span of every part of the state begins at an address that a kernel can read in vectors.
+_ALIGNED = 4 * BLOCK
 # Updates that are large enough for 8 extra bits have spread the weights over a rounding step by then.
 _SPREAD_AFTER = 64
 
@@ -91,7 +93,7 @@ class StoredWeight:
     def spans(self, most: int) -> Iterator[Span]:
         """All of it, in spans of `most` elements if the optimizer allows."""
         count = self._high.numel()
-        size = most // BLOCK * BLOCK if self.family.elementwise else count
+        size = most // _ALIGNED * _ALIGNED if self.family.elementwise else count
         # A rank's shard may be empty, and still needs its state.
         return (Span(start, min(start + size, count)) for start in range(0, count or 1, size or 1))
 
@@ -137,9 +139,12 @@ class StoredWeight:
                 state[key] = value
         if state.get(PACKS_KEY):
             state[FIRST].store(span.of, state[SECOND], piece.state[FIRST], self.steps)
-        state[STEPS_KEY] = self.steps + 1
-        if state[STEPS_KEY] == _SPREAD_AFTER:
-            show_bits(self.weight, state)
+        self.count_step()
+
+    def count_step(self) -> None:
+        self.state[STEPS_KEY] = self.steps + 1
+        if self.state[STEPS_KEY] == _SPREAD_AFTER:
+            show_bits(self.weight, self.state)
 
     def _take_state(self) -> None:
         self._before: dict[str, Any] = {}

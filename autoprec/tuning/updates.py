@@ -23,6 +23,7 @@ from autoprec.runtime.memory import has_room
 from autoprec.runtime.rounding import Figures, figures_of, sample_of
 from autoprec.runtime.stored_weight import BITS_KEY, RATE_KEY, StoredWeight, update
 from autoprec.runtime.tensors import local, to_host
+from autoprec.tuning.compiling import CompiledUpdates
 from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
 
@@ -47,7 +48,7 @@ class UpdateChecks:
     """A step that looks takes two host syncs. What it decides follows from the optimizer's state alone."""
 
     def __init__(self, context: Context, masters: MasterWeights) -> None:
-        self._context, self._masters = context, masters
+        self._context, self._masters, self._compiled = context, masters, CompiledUpdates(context)
         # By the id of a weight.
         self._shadows: weakref.WeakKeyDictionary[Optimizer, dict[int, _Shadow]] = weakref.WeakKeyDictionary()
         self._last_rates: weakref.WeakKeyDictionary[Optimizer, float] = weakref.WeakKeyDictionary()
@@ -84,12 +85,12 @@ class UpdateChecks:
             self._note_kept(weights, _read(list(map(figures_of, before, map(sample_of, weights), dtypes))))
 
     @contextlib.contextmanager
-    def _watching(self, weights: list[StoredWeight]) -> Iterator[None]:
+    def _watching(self, weights: list[StoredWeight]) -> Iterator[piecewise.Shortcut]:
         if due := [weight for weight in weights if is_looked_at(weight.steps)]:
             self._look(due)
         shadowed = self._shadowed(weights)
         before = [_step_shadow(weight, shadow) for weight, shadow in shadowed]
-        yield
+        yield self._compiled.shortcut(weights)
         for (weight, shadow), start in zip(shadowed, before, strict=True):
             shadow.found += sample_of(weight.values(weight.sample)) - start
             shadow.waits -= 1

@@ -5,6 +5,7 @@ dtype: auto
 allow_bf16: auto
 storage: auto
 fuse: true
+compile_update: auto
 warmup_steps: auto
 headroom: 4
 tolerance: 0.05

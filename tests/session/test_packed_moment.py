@@ -7,70 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from one_weight import SIDE, Training, errors, noise
 
-from autoprec import AutoPrec
 from autoprec.runtime import packed_moment
-from autoprec.runtime.extra_bits import exact
 from autoprec.runtime.fp32 import InFp32
 from autoprec.runtime.packed_moment import PACKS_KEY, Packed
 from benchmarks.instruments import PeakBytes
-
-SIDE = 128
-
-
-def noise(step):
-    """As in a pretrained model, the columns' sizes are orders of magnitude apart."""
-    generator = torch.Generator().manual_seed(step)
-    return torch.randn(SIDE, SIDE, generator=generator) * 10.0 ** -(torch.arange(SIDE) % 5)
-
-
-class Training:
-    """Of one weight with given gradients, in "fp32", in "stock" bf16 or under "autoprec"."""
-
-    def __init__(self, method, device="cpu", kind=torch.optim.AdamW):
-        self.layer = torch.nn.Linear(SIDE, SIDE, bias=False)
-        self.weight = self.layer.weight
-        self.weight.data = torch.linspace(0.1, 0.4, SIDE**2).view(SIDE, SIDE).bfloat16().to(device)
-        self.layer.float() if method == "fp32" else None
-        self.optimizer = kind([self.weight], 1e-5, weight_decay=0)
-        self.engine = AutoPrec(self.layer, self.optimizer, {"dtype": "bf16"}) if method == "autoprec" else None
-        self.done = 0
-
-    @property
-    def state(self):
-        return self.optimizer.state[self.weight]
-
-    @property
-    def is_packed(self):
-        return isinstance(getattr(self.state, "data", {}).get("exp_avg"), Packed)
-
-    def run(self, count, gradient=noise):
-        inputs = torch.eye(SIDE, dtype=self.weight.dtype, device=self.weight.device)
-        for _ in range(count):
-            values, self.done = gradient(self.done).bfloat16().float().to(inputs.device), self.done + 1
-
-            def loss(values=values):
-                return (self.layer(inputs).float().t() * values).sum()
-
-            if self.engine:
-                self.engine.backward(loss)
-                assert self.engine.step()
-            else:
-                loss().backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-        return exact(self.weight.detach()).cpu().clone()
-
-
-def errors(script, **settings):
-    """Of stock's and autoprec's update against fp32's. `script` takes a run that has had one step."""
-    updates = {}
-    for method in ("fp32", "stock", "autoprec"):
-        training = Training(method, **settings)
-        start = training.run(1)
-        updates[method] = script(training) - start
-    true = updates.pop("fp32")
-    return [float((one - true).norm() / true.norm()) for one in updates.values()]
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
