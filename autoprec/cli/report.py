@@ -22,9 +22,12 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     check_page_path(options.html)
     run = read_run(Path(options.run).expanduser())
-    print(run_text(run), flush=True)
-    if options.html:
-        write_page(options.html, run_page(run))
+    try:
+        print(run_text(run), flush=True)
+    finally:
+        # Also if the output's reader has gone, as `head` does.
+        if options.html:
+            write_page(options.html, run_page(run))
     return 0
 
 
