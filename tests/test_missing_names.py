@@ -125,8 +125,9 @@ def test_trainer_trains_and_saves_without_the_names_for_its_checkpoints(drop, tm
 @pytest.mark.slow
 def test_no_private_name_is_needed_to_import_it():
     code = """
-import torch, torch._dynamo.eval_frame
+import torch, torch._dynamo.eval_frame, torch.utils.flop_counter
 del torch._C._DisableAutocast, torch._C._disabled_torch_function_impl, torch._dynamo.eval_frame.skip_code
+del torch.utils._python_dispatch.TorchDispatchMode
 import autoprec
 autoprec.enable()
 autoprec.AutoPrec, autoprec.protect
@@ -137,4 +138,4 @@ print("ran")
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.stdout == "ran\n", done.stderr
-    assert "this torch has no torch._C._DisableAutocast" in done.stderr
+    assert "this torch has no torch.utils._python_dispatch.TorchDispatchMode" in done.stderr

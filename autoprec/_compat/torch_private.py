@@ -21,7 +21,7 @@ _T = TypeVar("_T", bound=type)
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 else:
-    TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
+    TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", type("Missing", (), {}))
 pytree = find("torch.utils._pytree")
 # The function itself, whatever a script has put in its place in `nn.functional`.
 SDPA = find("torch._C:_nn.scaled_dot_product_attention")

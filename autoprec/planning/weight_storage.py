@@ -18,8 +18,9 @@ LOADED = "fp32 values were loaded into them"
 MOST_SUMMED = 128
 # The share of the tolerance that the rounding of 8 extra bits may take.
 NOISE_MARGIN = 0.8
-# Of one rounding of a packed moment, against its size. Measured on the gradients of SmolLM2-135M.
-_PACKING_NOISE = 0.005
+# Of one rounding of a packed moment, against its size. It is 0.003 on the gradients of SmolLM2-135M, and this where a
+# few columns have a much steadier gradient than the rest.
+_PACKING_NOISE = 0.008
 # The steps of the second look, and the most between two later ones.
 _SECOND_LOOK, _LONGEST_GAP = 32, 1024
 
@@ -73,6 +74,7 @@ def rounding_error(noise: float, update: float, momentum: float, steps: int) -> 
     return math.sqrt(noise / (update * carried)) if update else 0.0
 
 
-def packing_error(momentum: float) -> float:
-    """What a first moment in 8 bits adds. Each rounding of it acts for as long as the momentum lasts."""
-    return _PACKING_NOISE / math.sqrt(1 - momentum) if momentum < 1 else math.inf
+def packing_error(first: float, second: float) -> float:
+    """What a first moment in 8 bits adds, from Adam's betas. Each rounding of it acts as long as the momentum lasts."""
+    # Otherwise it outlasts the second's root, and the ratio of one weight whose gradient has stopped drowns its block.
+    return _PACKING_NOISE / math.sqrt(1 - first) if first**2 < second else math.inf

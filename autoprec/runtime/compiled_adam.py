@@ -39,7 +39,8 @@ def update(weight: StoredWeight, most: int, on_fault: Callable[[str], None]) -> 
     """`most` elements go at once, as the compiler may buffer some. Returns the spans that it could not be run on."""
     state, device, spans = weight.state, weight.weight.device, list(weight.spans(most))
     step = (state["step"] + 1).to(device, torch.float32, non_blocking=True)
-    numbers = _numbers(weight.group, weight.steps).to(device, non_blocking=True)
+    floor = state[FIRST].floor if isinstance(state[FIRST], Packed) else 0
+    numbers = _numbers(weight.group, weight.steps, floor).to(device, non_blocking=True)
     for index, span in enumerate(spans):
         if fault := _run(*_operands(weight, span), step, numbers):
             on_fault(fault)
@@ -61,7 +62,7 @@ def fault_on(device: torch.device, width: int, packed: bool) -> str | None:
     whole = [patterns(0.1), low, patterns(1), patterns(1) & 0x7FFF, *first]
     # The update spans some hundred last places, so its own rounding does not show.
     settings = {"lr": 1e-3 if width == 8 else 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
-    others = [torch.tensor(5.0, dtype=torch.float32, device=device), _numbers(settings, 0).to(device)]
+    others = [torch.tensor(5.0, dtype=torch.float32, device=device), _numbers(settings, 0, 62).to(device)]
     found, expected = map_tensors(lambda one: one.to(device, copy=True), (whole, whole))
     for part in (slice(0, 16), slice(16, None)):
         if fault := _run(*(one if one is None else one[part].detach() for one in found), *others):
@@ -106,12 +107,12 @@ def _operands(weight: StoredWeight, span: Span) -> list[torch.Tensor | None]:
     return [*patterns, scales]
 
 
-def _numbers(group: dict[str, Any], steps: int) -> torch.Tensor:
+def _numbers(group: dict[str, Any], steps: int, floor: int) -> torch.Tensor:
     """As a tensor, or the kernel would be compiled anew for each."""
     rate, decay = group["lr"], group["weight_decay"]
     decays = [rate * decay, 0.0] if group.get("decoupled_weight_decay") else [0.0, decay]
     betas = [one for beta in group["betas"] for one in (1 - beta, math.log(beta))]
-    values = [rate, group["eps"], *decays, *betas, extra_bits.dither(steps)]
+    values = [rate, group["eps"], *decays, *betas, extra_bits.dither(steps), floor]
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
@@ -126,11 +127,11 @@ def _arithmetic(
     numbers: torch.Tensor,
 ) -> None:
     """Each tensor has a row for each block."""
-    rate, epsilon, shrinking, penalty, gain1, log_beta1, gain2, log_beta2, dither = numbers.unbind()
+    rate, epsilon, shrinking, penalty, gain1, log_beta1, gain2, log_beta2, dither, floor = numbers.unbind()
     shift, lowest = 16 - 8 * low.element_size(), (dither * 2**16).int().clamp(max=2**16 - 1)
     values = _wide(high, (torch.where(high.int() & 0x7FFF != 0, low.int(), 0) << shift) + (lowest >> (16 - shift)))
     slope, square = _wide(gradient) + penalty * values, _wide(second, lowest)
-    moment = _wide(first) if scales is None else first * _wide(scales) * _root(second.int())
+    moment = _wide(first) if scales is None else first * _wide(scales) * _root(second.int(), floor)
     moment, square = moment + gain1 * (slope - moment), square + gain2 * (slope * slope - square)
     size = (square / -torch.expm1(step * log_beta2)).sqrt() + epsilon
     values = values - (shrinking * values + rate / -torch.expm1(step * log_beta1) * moment / size)
@@ -139,7 +140,7 @@ def _arithmetic(
     if scales is None:
         first.copy_(_nearest(moment))
     else:
-        ratios = moment / _root(kept_square)
+        ratios = moment / _root(kept_square, floor)
         peaks = (ratios.abs().amax(1, keepdim=True) * (128 / 127)).view(torch.int32) >> 23
         units = (peaks - 6).clamp(min=127 - 40) << 7
         first.copy_((ratios / _wide(units) + (0.0005 + 0.999 * dither)).floor())
@@ -157,8 +158,8 @@ def _nearest(values: torch.Tensor) -> torch.Tensor:
     return torch.where(values.isnan(), 0x7FC0, values.view(torch.int32) + 2**15 >> 16)
 
 
-def _root(second: torch.Tensor) -> torch.Tensor:
-    return _wide((second >> 8) + 63 << 7)
+def _root(second: torch.Tensor, floor: torch.Tensor) -> torch.Tensor:
+    return _wide(torch.maximum(second >> 8, floor.int()) + 63 << 7)
 
 
 def _is_plain(tensor: Any, device: torch.device) -> bool:

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from autoprec._compat.torch_private import version
 from autoprec.runtime.extra_bits import constant, dither
 
 FIRST, SECOND = "exp_avg", "exp_avg_sq"
-# Whether the state is packed while autoprec updates the weight.
-PACKS_KEY = "autoprec_packs"
+# Above 0 if the state is packed while autoprec updates the weight: the least root by which the first moment is divided.
+# Below 0 if it is never to be packed again.
+PACKS_KEY, NEVER = "autoprec_packs", -1.0
 BLOCK = 64
-_AT_ONCE = 2**18
+_AT_ONCE = 2**20
 # bf16's bit patterns: its exponent, a factor of two, and the least scale, at which a moment is still a normal number.
 _EXPONENT, _TWICE, _LEAST_SCALE = 0x7F80, 1 << 7, (127 - 40) << 7
 # Near this number fp16 holds integers alone, and the low byte of its pattern is their distance from it.
@@ -34,20 +38,26 @@ Part = Callable[[torch.Tensor, int], torch.Tensor]
 class Packed:
     codes: torch.Tensor
     scales: torch.Tensor
+    # The upper byte of the least second moment that counts. Under Adam's epsilon, a large ratio is no large update.
+    floor: int
 
     @classmethod
-    def like(cls, tensor: torch.Tensor) -> Packed:
-        count = tensor.numel()
-        return cls(tensor.new_zeros(count, dtype=torch.int8), tensor.new_zeros(count // BLOCK, dtype=torch.bfloat16))
+    def like(cls, tensor: torch.Tensor, least_root: float) -> Packed:
+        count, floor = tensor.numel(), max(math.floor(math.log2(least_root)) + 64, 0)
+        codes, scales = (
+            tensor.new_zeros(count, dtype=torch.int8),
+            tensor.new_zeros(count // BLOCK, dtype=torch.bfloat16),
+        )
+        return cls(codes, scales, floor)
 
     def load(self, part: Part, second: torch.Tensor) -> torch.Tensor:
         """In fp32. `second` is the second moment as it was when this part was stored."""
         ratios = (part(self.codes, 1).view(-1, BLOCK) * part(self.scales, BLOCK)[:, None]).view(-1)
-        return torch.mul(ratios, _root(part(second, 1)), out=torch.empty_like(ratios, dtype=torch.float32))
+        return torch.mul(ratios, self._root(part(second, 1)), out=torch.empty_like(ratios, dtype=torch.float32))
 
     def store(self, part: Part, second: torch.Tensor, values: torch.Tensor, step: int) -> None:
         """Dithered by `step`. Rounded to nearest, a small moment beside a large one would never decay."""
-        ratios = _root(part(second, 1))
+        ratios = self._root(part(second, 1))
         ratios = torch.div(values, ratios, out=ratios).view(-1, BLOCK)
         # One place more, so that no code is over 127.
         peaks = torch.linalg.vector_norm(ratios, torch.inf, 1).view(torch.int16).add_(1).bitwise_and_(_EXPONENT)
@@ -63,9 +73,17 @@ class Packed:
             part(values, 1).copy_(self.load(part, second))
         return values
 
+    def _root(self, second: torch.Tensor) -> torch.Tensor:
+        """A power of two near the root: the upper byte of a bf16 square is half its exponent."""
+        upper = second.bfloat16().view(torch.uint8)[1::2].clamp(min=self.floor)
+        return torch.add(constant(63 * _TWICE, torch.int16, second.device), upper, alpha=_TWICE).view(torch.bfloat16)
 
-class PackedState(collections.UserDict[str, Any]):
+
+class PackedState(collections.UserDict[str, Any], dict[str, Any]):  # type: ignore[misc]
     """A weight's optimizer state whose `data` may hold a `Packed`. All other code finds stock's tensor in its place."""
+
+    # The first moment as a `state_dict` has it, until the next step. Each moment's version shows whether it is edited.
+    _lent: tuple[torch.Tensor, int, int] | None = None
 
     def __getitem__(self, key: str) -> Any:
         self._unpack_for(key)
@@ -79,47 +97,89 @@ class PackedState(collections.UserDict[str, Any]):
         self._unpack_for(key)
         del self.data[key]
 
-    def __reduce__(self) -> Any:
-        return dict, (self.plain(),)
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
 
-    def plain(self, device: str | None = None) -> dict[str, Any]:
-        """As stock has it, with any new tensor on `device`. The state stays packed."""
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
+
+    def __reduce__(self) -> Any:
+        # `torch.load` takes this class, and not a call of `dict`.
+        return collections.OrderedDict, (), None, None, iter(self._plain().items())
+
+    def lend(self) -> dict[str, Any]:
+        """For a `state_dict`. The first moment is on the host, so that saving takes none of the device's memory."""
+        plain = self._plain("cpu")
+        if self._lent is None and isinstance(self.data.get(FIRST), Packed):
+            self._lent = plain[FIRST], version(plain[FIRST]), version(plain[SECOND])
+        return plain
+
+    def take_back(self) -> None:
+        """Before a step. Stock's `state_dict` has the optimizer's own tensors, so an edit of it has to count."""
+        if self._lent and self._lent[1:] != (version(self._lent[0]), version(self.data[SECOND])):
+            self._unpack_for(FIRST)
+        self._lent = None
+
+    def _plain(self, device: str | None = None) -> dict[str, Any]:
         if not isinstance(first := self.data.get(FIRST), Packed):
             return dict(self.data)
-        return {**self.data, FIRST: first.whole(self.data[SECOND], device or first.codes.device)}
+        place = device or first.codes.device
+        with torch.inference_mode(False):
+            values = self._lent[0].to(place) if self._lent else first.whole(self.data[SECOND], place)
+        return {**self.data, FIRST: values}
 
     def _unpack_for(self, key: str) -> None:
         # The codes mean something else once the second moment has changed.
         if key in (FIRST, SECOND) and isinstance(self.data.get(FIRST), Packed):
-            self.data.update(self.plain())
+            self.data[FIRST], self._lent = self._plain()[FIRST], None
 
 
 def unpack(states: dict[Any, Any], weight: torch.Tensor) -> dict[str, Any]:
     """Make the state of `weight` a plain one."""
     if isinstance(state := states[weight], PackedState):
-        state.data.update(state.plain())
+        state._unpack_for(FIRST)
         states[weight] = state.data
     return states[weight]
 
 
-def settle(states: dict[Any, Any], weight: torch.Tensor, is_loaded: bool = False) -> dict[str, Any]:
-    """Pack or unpack the state of `weight`, as it asks. Returns what it then holds."""
-    if not states[weight].get(PACKS_KEY):
+def settle(states: dict[Any, Any], weight: torch.Tensor, is_loaded: bool = False, rounds: bool = False) -> Any:
+    """Pack or unpack the state of `weight`, as it asks. Returns what it then holds.
+
+    It stops asking if other code has kept the state or a moment, which would no longer be the optimizer's. Unless it
+    `rounds`, so it does if packing would lose anything, as after an edit. A state that `is_loaded` is nobody else's.
+    """
+    if states[weight].get(PACKS_KEY, 0) <= 0:
         return unpack(states, weight)
-    if not isinstance(plain := states[weight], PackedState):
-        states[weight] = PackedState()
-        states[weight].data = plain
+    if not isinstance(states[weight], PackedState):
+        unshared: dict[int, Any] = {0: {}}
+        if not is_loaded and sys.getrefcount(states[weight]) > sys.getrefcount(unshared[0]):
+            states[weight][PACKS_KEY] = 0.0
+            return states[weight]
+        state = PackedState()
+        state.data, states[weight] = states[weight], state
+    states[weight].take_back()
     data = states[weight].data
-    if torch.is_tensor(first := data.get(FIRST)):
-        data[FIRST] = Packed.like(first)
-        for part in _parts(first):
-            data[FIRST].store(part, data[SECOND], part(first, 1), 0)
-        memory, layout = weakref.ref(first.untyped_storage()), (first.storage_offset(), first.shape, first.stride())
-        first = first.new_empty(0)
-        # Code that has kept the tensor would otherwise be left with one that no longer counts.
-        if not is_loaded and (held := memory()) is not None:
-            data[FIRST], data[PACKS_KEY] = first.set_(held, *layout), False
+    if torch.is_tensor(data.get(FIRST)):
+        packed = _packed(data, rounds) if is_loaded or not (_is_kept(data, FIRST) or _is_kept(data, SECOND)) else None
+        data.update({FIRST: packed} if packed else {PACKS_KEY: 0.0})
     return data
+
+
+def _packed(data: dict[str, Any], rounds: bool) -> Packed | None:
+    first, second = data[FIRST], data[SECOND]
+    packed = Packed.like(first, data[PACKS_KEY])
+    for part in _parts(first):
+        packed.store(part, second, part(first, 1), 0)
+    return packed if rounds or torch.equal(packed.whole(second, first.device), first) else None
+
+
+def _is_kept(data: dict[str, Any], key: str) -> bool:
+    """Whether other code has the tensor's memory: if so, that outlives its replacement by a copy, and is put back."""
+    memory, offset, strides = weakref.ref(data[key].untyped_storage()), data[key].storage_offset(), data[key].stride()
+    data[key] = data[key].clone()
+    if (kept := memory()) is not None:
+        data[key].set_(kept, offset, data[key].shape, strides)
+    return kept is not None
 
 
 def _parts(tensor: torch.Tensor) -> list[Part]:
@@ -127,9 +187,3 @@ def _parts(tensor: torch.Tensor) -> list[Part]:
         return lambda values, each: values.reshape(-1)[start // each : (start + _AT_ONCE) // each]
 
     return [part(start) for start in range(0, tensor.numel(), _AT_ONCE)]
-
-
-def _root(second: torch.Tensor) -> torch.Tensor:
-    """A power of two near the root, and never 0: the upper byte of a bf16 square is half its exponent."""
-    upper = second.bfloat16().view(torch.uint8)[1::2]
-    return torch.add(constant(63 * _TWICE, torch.int16, second.device), upper, alpha=_TWICE).view(torch.bfloat16)

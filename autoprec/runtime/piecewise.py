@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoprec.runtime import packed_moment
+from autoprec.runtime import extra_bits, packed_moment
 from autoprec.runtime.optimizers import MOMENTS, SQUARES, Family, family_of
 from autoprec.runtime.packed_moment import PackedState
-from autoprec.runtime.stored_weight import BITS_KEY, Piece, Span, StoredWeight, show_bits, update
+from autoprec.runtime.stored_weight import BITS_KEY, WIDTH_KEY, Piece, Span, StoredWeight, show_bits, update, width_of
 from autoprec.runtime.tensors import HALVES, local
 
 # An element takes 16 bytes or more while it is updated, so this share of them adds 0.13 bytes for each weight.
@@ -159,14 +159,17 @@ def _adopt(weight: torch.Tensor, state: dict[str, Any]) -> None:
     for key in state.keys() & (MOMENTS | SQUARES):
         state[key] = state[key] if state[key] is None else state[key].to_dense().bfloat16().contiguous()
     if BITS_KEY in state:
-        state[BITS_KEY] = state[BITS_KEY].to(weight.device, torch.int8)
+        bits = state[BITS_KEY][..., -1:].contiguous() if state.pop(WIDTH_KEY, 16) == 8 else state[BITS_KEY]
+        state[BITS_KEY] = bits.to(weight.device, torch.int8)
         show_bits(weight, state)
 
 
 def _with_plain_states(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """The unpacked moments go to the host, so that saving takes none of the device's memory."""
     states = state_dict["state"]
-    states.update({key: state.plain("cpu") for key, state in states.items() if isinstance(state, PackedState)})
+    for key, state in states.items():
+        if BITS_KEY in state and not hasattr(bits := state[BITS_KEY], "to_local"):
+            width, states[key] = width_of(state), state.lend() if isinstance(state, PackedState) else dict(state)
+            states[key].update({WIDTH_KEY: width, BITS_KEY: extra_bits.widened(bits.cpu()) if width == 8 else bits})
 
 
 def _update_group(weights: Iterable[StoredWeight], most: int, shortcut: Shortcut) -> None:

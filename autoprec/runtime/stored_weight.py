@@ -11,13 +11,16 @@ from torch.optim import Optimizer
 
 from autoprec.runtime import extra_bits, optimizers, packed_moment
 from autoprec.runtime.optimizers import BLOCK, MOMENTS, QUANTIZED, SQUARES, Family
-from autoprec.runtime.packed_moment import FIRST, PACKS_KEY, SECOND, Packed
+from autoprec.runtime.packed_moment import FIRST, NEVER, PACKS_KEY, SECOND, Packed
 from autoprec.runtime.tensors import HALVES, local
 
 # autoprec's keys in a weight's optimizer state, where any checkpoint of the optimizer takes them along. The rate is the
 # learning rate at which the update was last measured.
 BITS_KEY, STEPS_KEY, RATE_KEY = "autoprec_bits_v1", "autoprec_steps", "autoprec_rate"
-OWN_KEYS = BITS_KEY, STEPS_KEY, RATE_KEY, PACKS_KEY
+# In a `state_dict`, how many of the bits count. It has 16, since a distributed checkpoint is read into the tensors of a
+# new optimizer.
+WIDTH_KEY = "autoprec_width"
+OWN_KEYS = BITS_KEY, STEPS_KEY, RATE_KEY, PACKS_KEY, WIDTH_KEY
 _SAMPLED_BLOCKS = 8
 # At a multiple of this, a span of every part of the state begins at an address that a kernel can read in vectors.
 _ALIGNED = 4 * BLOCK
@@ -66,6 +69,7 @@ class StoredWeight:
             self.state[BITS_KEY] = extra_bits.zeros(weight, 16 if hasattr(weight, "to_local") else 8)
         self.steps: int = self.state.setdefault(STEPS_KEY, 0)
         self.state.setdefault(RATE_KEY, 0.0)
+        self.state.setdefault(PACKS_KEY, 0.0)
         show_bits(weight, self.state)
         self._high = local(weight.detach())
         self._gradient = weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
@@ -87,8 +91,12 @@ class StoredWeight:
     @property
     def can_pack(self) -> bool:
         """Whether its first moment has a form in 8 bits."""
-        is_sharded = hasattr(self.weight, "to_local")
-        return self.family.has_ratio and not is_sharded and self._high.numel() % packed_moment.BLOCK == 0
+        has_blocks = self._high.numel() % packed_moment.BLOCK == 0 and not hasattr(self.weight, "to_local")
+        return self.family.has_ratio and has_blocks and self.state[PACKS_KEY] != NEVER
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.state[PACKS_KEY] > 0)
 
     def spans(self, most: int) -> Iterator[Span]:
         """All of it, in spans of `most` elements if the optimizer allows."""
@@ -102,11 +110,13 @@ class StoredWeight:
             self.state[BITS_KEY] = extra_bits.widened(self.state[BITS_KEY])
             show_bits(self.weight, self.state)
 
-    def set_packed(self, packs: bool) -> bool:
-        """True if that is a change."""
-        if changes := packs != self.state.get(PACKS_KEY, False):
-            self.state[PACKS_KEY] = packs
-            self._take_state()
+    def set_packed(self, packs: bool, for_good: bool = False) -> bool:
+        """True if that may be a change."""
+        if changes := packs != self.is_packed:
+            # In the first steps, Adam's second moment is still well under what it stands for.
+            least_root = max(float(self.group["eps"]) / 4, 2.0**-64)
+            self.state[PACKS_KEY] = least_root if packs else NEVER if for_good else 0.0
+            self._take_state(rounds=True)
         return changes
 
     def values(self, span: Span, step: int | None = None) -> torch.Tensor:
@@ -128,8 +138,8 @@ class StoredWeight:
         low = span.of(extra_bits.words(state[BITS_KEY]))
         extra_bits.split(piece.values.view(-1), span.of(self._high), low)
         for key, value in piece.state.items():
-            if key == FIRST and state.get(PACKS_KEY):
-                state[key] = state.get(key) or Packed.like(self.weight)
+            if key == FIRST and self.is_packed:
+                state[key] = state.get(key) or Packed.like(self.weight, state[PACKS_KEY])
             elif key in MOMENTS | SQUARES and value is not None:
                 if state.get(key) is None:
                     state[key] = torch.zeros_like(self.weight, dtype=torch.bfloat16)
@@ -137,7 +147,7 @@ class StoredWeight:
                 extra_bits.truncate(values, target) if key in SQUARES else target.copy_(values)
             elif key not in QUANTIZED:
                 state[key] = value
-        if state.get(PACKS_KEY):
+        if self.is_packed:
             state[FIRST].store(span.of, state[SECOND], piece.state[FIRST], self.steps)
         self.count_step()
 
@@ -146,9 +156,11 @@ class StoredWeight:
         if self.state[STEPS_KEY] == _SPREAD_AFTER:
             show_bits(self.weight, self.state)
 
-    def _take_state(self) -> None:
+    def _take_state(self, rounds: bool = False) -> None:
+        # Or they would count as other code's references.
+        self.state: dict[str, Any] = {}
         self._before: dict[str, Any] = {}
-        self.state = packed_moment.settle(self.optimizer.state, self.weight)
+        self.state = packed_moment.settle(self.optimizer.state, self.weight, rounds=rounds)
         # Each piece starts from this, though an earlier one has been stored.
         self._before = {key: value for key, value in self.state.items() if key not in OWN_KEYS}
 

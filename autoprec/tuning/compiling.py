@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from autoprec.runtime import compiled_adam
-from autoprec.runtime.packed_moment import PACKS_KEY
 from autoprec.runtime.piecewise import Shortcut
 from autoprec.runtime.stored_weight import Span, StoredWeight
 from autoprec.tuning.context import Context
@@ -27,7 +26,7 @@ class CompiledUpdates:
     def shortcut(self, weights: Sequence[StoredWeight]) -> Shortcut:
         """For one step of an optimizer, which updates these."""
         chosen = [] if self._has_failed else list(filter(compiled_adam.suits, self._worthwhile(weights)))
-        for formats in dict.fromkeys((one.weight.device, one.width, bool(one.state.get(PACKS_KEY))) for one in chosen):
+        for formats in dict.fromkeys((one.weight.device, one.width, one.is_packed) for one in chosen):
             if formats not in self._tested and not self._has_failed:
                 self._test(formats)
         known = set(chosen)

@@ -226,6 +226,6 @@ def _storage(name: str, weight: torch.Tensor, optimizer: Optimizer) -> Storage:
         return Storage(name, weight.numel(), Policy.FP32, 0, Policy.FP32, own or "fp32", reason)
     is_sharded, gradient = hasattr(weight, "to_local"), _POLICIES[weight.grad_dtype or weight.dtype]
     state = optimizer.state.get(weight, {})
-    width, moments = 16 if is_sharded else width_of(state), "int8, bf16" if state.get(PACKS_KEY) else "bf16"
+    width, moments = 16 if is_sharded else width_of(state), "int8, bf16" if state.get(PACKS_KEY, 0) > 0 else "bf16"
     reason = "it is sharded" if is_sharded else _WIDTHS[width]
     return Storage(name, weight.numel(), _POLICIES[weight.dtype], width, gradient, own or moments, reason)

@@ -94,8 +94,9 @@ class UpdateChecks:
         for (weight, shadow), start in zip(shadowed, before, strict=True):
             shadow.found += sample_of(weight.values(weight.sample)) - start
             shadow.waits -= 1
-        if shadowed and shadowed[0][1].waits <= 0 and (due or self._context.tuner.plan.update_error is None):
-            self._report([shadow for _, shadow in shadowed], _rate_is_up(shadowed[0][0].group))
+        is_ripe = shadowed and shadowed[0][1].waits <= 0 and (due or self._context.tuner.plan.update_error is None)
+        if is_ripe and self._is_inexact([shadow for _, shadow in shadowed]) and _rate_is_up(shadowed[0][0].group):
+            self._remedy(weights)
 
     def _look(self, weights: Sequence[StoredWeight]) -> None:
         """Try the update on a sample of each, and give 16 extra bits to those for which 8 are too few."""
@@ -112,7 +113,7 @@ class UpdateChecks:
             for weight, one in zip(weights, figures, strict=True)
             if rounding_error(one.noise, max(one.square, usual), _momentum(weight.group), weight.steps) > limit
         ]
-        packable = {one for one in weights if one.can_pack and packing_error(_momentum(one.group)) <= limit}
+        packable = {one for one in weights if one.can_pack and packing_error(*map(float, one.group["betas"])) <= limit}
         widened = self._widen([weight for weight in coarse if weight.width == 8], packable)
         if sum(one.set_packed(one.width == 16 and one in packable) for one in weights) or widened:
             self._masters.describe()
@@ -124,9 +125,9 @@ class UpdateChecks:
 
     def _widen(self, weights: Sequence[StoredWeight], packable: set[StoredWeight]) -> bool:
         """A `packable` one takes the byte from its first moment, and the others need room. True if any is widened."""
-        context, count = self._context, sum(one.weight.numel() for one in weights if one not in packable)
-        fits = not count or has_room(weights[0].weight.device, count)
-        if count and not all(context.ranks.gather(fits) if context.models.ddp else [fits]):
+        context, growing = self._context, [weight for weight in weights if weight not in packable]
+        if growing and not self._has_room_for(growing):
+            count = sum(weight.weight.numel() for weight in growing)
             message = (
                 f"the updates of {count:,} weights are too small for their 8 extra bits, and 16 would take "
                 f"{size(count)} that the device may not have. No update is lost, but each is noisier than in fp32."
@@ -163,21 +164,38 @@ class UpdateChecks:
         last, self._last_rates[weight.optimizer] = self._last_rates.get(weight.optimizer, 0.0), rate
         return rate > 0 and not last < rate < _full_rate(weight.group)
 
-    def _report(self, shadows: Sequence[_Shadow], rate_is_up: bool) -> None:
+    def _is_inexact(self, shadows: Sequence[_Shadow]) -> bool:
+        """Also reports the error."""
         context = self._context
         figures = to_host([one.square().sum() for s in shadows for one in (s.found - s.exact, s.exact)])
         sums = [(sum(figures[::2]), sum(figures[1::2]))]
         apart, whole = map(sum, zip(*(context.ranks.gather(sums[0]) if context.models.sharded else sums), strict=True))
         if not (whole > 0 and math.isfinite(apart + whole)):
-            return
+            return False
         error = self._error = math.sqrt(apart / whole)
         context.tuner.plan = dataclasses.replace(context.tuner.plan, update_error=error)
         message = f"the update error against fp32 is {percent(error)}."
         context.journal.record("update", message=message, error=error)
         context.journal.save_plan(context.tuner.plan)
-        if rate_is_up and error > (context.config.tolerance or math.inf):
+        return error > (context.config.tolerance or math.inf)
+
+    def _remedy(self, weights: Sequence[StoredWeight]) -> None:
+        """Give packed moments their bits back, and measure anew. Beyond that, only fp32 helps."""
+        context, packed = self._context, [weight for weight in weights if weight.is_packed]
+        message = f"the update error against fp32 is {percent(self._error or 0.0)}."
+        if not (packed and self._has_room_for(packed)):
             advice = f"{message} If memory allows, set storage to fp32."
-            context.journal.once("inexact", advice, logging.WARNING, key="update error")
+            return context.journal.once("inexact", advice, logging.WARNING, key="update error")
+        for weight in packed:
+            weight.set_packed(False, for_good=True)
+        del self._shadows[packed[0].optimizer]
+        self._masters.describe()
+        context.journal.note("storage", f"step {context.journal.step}: {message} First moments go back to bf16.")
+
+    def _has_room_for(self, weights: Sequence[StoredWeight]) -> bool:
+        """For a further byte each."""
+        fits = has_room(weights[0].weight.device, sum(weight.weight.numel() for weight in weights))
+        return all(self._context.ranks.gather(fits)) if self._context.models.ddp else fits
 
     def _note_kept(self, weights: Sequence[torch.Tensor], figures: Sequence[Figures]) -> None:
         context, known = self._context, self._context.tuner.plan.updates
