@@ -366,14 +366,22 @@ def weights_in_bf16_train_on_both_ranks_and_resume(folder, sharded):
     assert max(model.parameters(), key=torch.numel).dtype is torch.bfloat16
     assert float((end - start) @ true / true.square().sum()) == pytest.approx(1, abs=0.08)
     assert_agree(end.tolist())
-    if sharded:
+    model, optimizer, engine = begin()
+    saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+    load(saved, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+    engine.load_state_dict(state)
+    assert torch.equal(train(model, engine, CALM[6:12]), end)
+    if not sharded:
+        # Rank 0 alone has a checkpoint in a variable when the weights get 16 extra bits.
         model, optimizer, engine = begin()
-        saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
-        load(saved, checkpoint_id=folder)
-        set_state_dict(model, optimizer, model_state_dict=saved["m"], optim_state_dict=saved["o"])
-        engine.load_state_dict(state)
-        assert torch.equal(train(model, engine, CALM[6:12]), end)
-    else:
+        optimizer.param_groups[0]["lr"] = 1e-4
+        train(model, engine, CALM[:2])
+        saved, optimizer.param_groups[0]["lr"] = optimizer.state_dict() if dist.get_rank() == 0 else None, 1e-7
+        with mock.patch("autoprec.planning.weight_storage._SECOND_LOOK", 2):
+            train(model, engine, CALM[2:14])
+        assert {(one.extra_bits, one.state) for one in engine.plan.storage} == {(0, "fp32"), (16, "bf16")}
+        assert_agree([one["exp_avg"].float().sum().item() for one in optimizer.state.values()])
         for name in ("trainer", "accelerate", "autocast loop"):
             model = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1).bfloat16()
             optimizer = torch.optim.AdamW(model.parameters(), 1e-6)

@@ -14,7 +14,8 @@ import torch
 
 from autoprec.runtime import extra_bits
 from autoprec.runtime.memory import is_out_of_memory
-from autoprec.runtime.packed_moment import BLOCK, FIRST, SECOND, Packed
+from autoprec.runtime.packed_moment import BLOCK, Packed
+from autoprec.runtime.packed_state import FIRST, SECOND
 from autoprec.runtime.stored_weight import BITS_KEY, Span, StoredWeight
 from autoprec.runtime.tensors import map_tensors
 

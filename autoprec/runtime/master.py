@@ -19,7 +19,7 @@ from autoprec.planning.names import is_adapter
 from autoprec.planning.weight_storage import ASKED_FOR, LEAST_LARGE, LOADED, SMALL
 from autoprec.runtime import extra_bits, piecewise
 from autoprec.runtime.optimizers import family_of, unwrapped, updates_shards
-from autoprec.runtime.packed_moment import unpack
+from autoprec.runtime.packed_state import unpack
 from autoprec.runtime.piecewise import saved_weights
 from autoprec.runtime.stored_weight import BITS_KEY, OWN_KEYS
 from autoprec.runtime.tensors import HALVES, cast, local

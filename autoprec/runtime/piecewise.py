@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoprec.runtime import extra_bits, packed_moment
+from autoprec.runtime import extra_bits, packed_state
 from autoprec.runtime.optimizers import MOMENTS, SQUARES, Family, family_of
-from autoprec.runtime.packed_moment import PackedState
+from autoprec.runtime.packed_state import PackedState
 from autoprec.runtime.stored_weight import BITS_KEY, WIDTH_KEY, Piece, Span, StoredWeight, show_bits, update, width_of
 from autoprec.runtime.tensors import HALVES, local
 
@@ -57,7 +57,7 @@ class PiecewiseUpdate:
     def remove(self, optimizer: Optimizer) -> None:
         """The extra bits stay in the state, for a checkpoint or a later run."""
         for weight in optimizer.state:
-            packed_moment.unpack(optimizer.state, weight)
+            packed_state.unpack(optimizer.state, weight)
         # In fp16, Adam's second moment would be 0 and the next step would ruin the weights. So those keep the hooks.
         if any(_states(optimizer, [torch.float16])):
             self._state = None
@@ -76,7 +76,7 @@ class PiecewiseUpdate:
                 _adopt(weight, state)
             # Other code may have looked at a moment, which unpacks it.
             if is_new or isinstance(state, PackedState):
-                packed_moment.settle(optimizer.state, weight, is_loaded=is_new)
+                packed_state.settle(optimizer.state, weight, is_loaded=is_new)
         return is_new
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:

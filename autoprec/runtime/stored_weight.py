@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoprec.runtime import extra_bits, optimizers, packed_moment
+from autoprec.runtime import extra_bits, optimizers, packed_moment, packed_state
 from autoprec.runtime.optimizers import BLOCK, MOMENTS, QUANTIZED, SQUARES, Family
-from autoprec.runtime.packed_moment import FIRST, NEVER, PACKS_KEY, SECOND, Packed
+from autoprec.runtime.packed_moment import Packed
+from autoprec.runtime.packed_state import FIRST, NEVER, PACKS_KEY, SECOND
 from autoprec.runtime.tensors import HALVES, local
 
 # autoprec's keys in a weight's optimizer state, where any checkpoint of the optimizer takes them along. The rate is the
@@ -110,6 +111,12 @@ class StoredWeight:
             self.state[BITS_KEY] = extra_bits.widened(self.state[BITS_KEY])
             show_bits(self.weight, self.state)
 
+    def is_state_kept(self) -> bool:
+        self._drop_state()
+        is_kept = packed_state.is_kept(self.optimizer.state, self.weight)
+        self._take_state()
+        return is_kept
+
     def set_packed(self, packs: bool, for_good: bool = False) -> bool:
         """True if that may be a change."""
         if changes := packs != self.is_packed:
@@ -156,11 +163,14 @@ class StoredWeight:
         if self.state[STEPS_KEY] == _SPREAD_AFTER:
             show_bits(self.weight, self.state)
 
-    def _take_state(self, rounds: bool = False) -> None:
-        # Or they would count as other code's references.
+    def _drop_state(self) -> None:
+        """Or these would count as other code's references."""
         self.state: dict[str, Any] = {}
         self._before: dict[str, Any] = {}
-        self.state = packed_moment.settle(self.optimizer.state, self.weight, rounds=rounds)
+
+    def _take_state(self, rounds: bool = False) -> None:
+        self._drop_state()
+        self.state = packed_state.settle(self.optimizer.state, self.weight, rounds=rounds)
         # Each piece starts from this, though an earlier one has been stored.
         self._before = {key: value for key, value in self.state.items() if key not in OWN_KEYS}
 

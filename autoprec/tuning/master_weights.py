@@ -19,7 +19,7 @@ from autoprec.planning.policy import Policy
 from autoprec.planning.weight_storage import MOST_SUMMED, Storage, Updates
 from autoprec.runtime import master, piecewise
 from autoprec.runtime.optimizers import family_of
-from autoprec.runtime.packed_moment import PACKS_KEY
+from autoprec.runtime.packed_state import PACKS_KEY
 from autoprec.runtime.stored_weight import BITS_KEY, width_of
 from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.tuning.context import Context

@@ -113,15 +113,25 @@ class UpdateChecks:
             for weight, one in zip(weights, figures, strict=True)
             if rounding_error(one.noise, max(one.square, usual), _momentum(weight.group), weight.steps) > limit
         ]
-        packable = {one for one in weights if one.can_pack and packing_error(*map(float, one.group["betas"])) <= limit}
-        widened = self._widen([weight for weight in coarse if weight.width == 8], packable)
-        if sum(one.set_packed(one.width == 16 and one in packable) for one in weights) or widened:
+        growing = [weight for weight in coarse if weight.width == 8]
+        packable = self._packable([*growing, *(weight for weight in weights if weight.width == 16)], limit)
+        widened = self._widen(growing, packable)
+        if sum(weight.set_packed(weight in packable) for weight in weights) or widened:
             self._masters.describe()
         # A model that is sensitive to rounding should start from exactly the weights that it was given.
         if not any(entry.cause in ("accuracy", "ties") for entry in context.tuner.plan.entries):
             for weight in coarse:
                 if not weight.steps and weight.width == 16:
                     extra_bits.scatter(weight.weight, weight.state[BITS_KEY])
+
+    def _packable(self, weights: Sequence[StoredWeight], limit: float) -> set[StoredWeight]:
+        """Those whose first moment may have 8 bits. A checkpoint in a variable of one rank rules that out for all."""
+        own = [
+            one.can_pack and packing_error(*map(float, one.group["betas"])) <= limit and not one.is_state_kept()
+            for one in weights
+        ]
+        answers = self._context.ranks.gather(own) if self._context.models.ddp else [own]
+        return {weight for weight, *found in zip(weights, *answers, strict=True) if all(found)}
 
     def _widen(self, weights: Sequence[StoredWeight], packable: set[StoredWeight]) -> bool:
         """A `packable` one takes the byte from its first moment, and the others need room. True if any is widened."""

@@ -3,6 +3,7 @@
 import dataclasses
 import html.parser
 import json
+import os
 import subprocess
 import sys
 
@@ -86,6 +87,17 @@ def test_a_report_waits_for_no_heavy_import(tmp_path):
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert "autoprec.reporting.page" in imported
     assert not imported & {"torch", "transformers", "numpy"}
+
+
+def test_the_page_is_written_though_the_outputs_reader_has_gone(tmp_path):
+    plan_of(["a"]).save(tmp_path / PLAN)
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "autoprec", "report", ".", "--html", "page.html"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, check=False, cwd=tmp_path)
+    os.close(writer)
+    assert "Traceback" not in done.stderr
+    assert "svg" in Page((tmp_path / "page.html").read_text()).tags
 
 
 def test_a_large_model_and_a_long_run_stay_short_and_keep_the_outlier(report):

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from one_weight import SIDE, Training, errors, noise
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from autoprec.runtime import packed_moment
+from autoprec.runtime import packed_state
 from autoprec.runtime.fp32 import InFp32
-from autoprec.runtime.packed_moment import PACKS_KEY, Packed
+from autoprec.runtime.packed_moment import Packed
+from autoprec.runtime.packed_state import PACKS_KEY
 from benchmarks.instruments import PeakBytes
 
 
@@ -187,7 +188,7 @@ def test_packing_is_near_and_packing_again_is_exact(seed, power, spread, with_ze
     found = []
     for _ in range(2):
         states = {0: {"exp_avg": found[-1] if found else first, "exp_avg_sq": second, PACKS_KEY: 2.0**-64}}
-        assert isinstance(packed_moment.settle(states, 0, is_loaded=True, rounds=not found)["exp_avg"], Packed)
+        assert isinstance(packed_state.settle(states, 0, is_loaded=True, rounds=not found)["exp_avg"], Packed)
         found.append(states[0]["exp_avg"])
     assert torch.equal(*found)
     assert ((found[0] - first).abs() <= 0.2 * roots).all()
