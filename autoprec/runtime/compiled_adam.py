@@ -133,7 +133,7 @@ def _arithmetic(
     values = _wide(high, (torch.where(high.int() & 0x7FFF != 0, low.int(), 0) << shift) + (lowest >> (16 - shift)))
     slope, square = _wide(gradient) + penalty * values, _wide(second, lowest)
     moment = _wide(first) if scales is None else first * _wide(scales) * _root(second.int(), floor)
-    moment, square = moment + gain1 * (slope - moment), square + gain2 * (slope * slope - square)
+    moment, square = moment + gain1 * (slope - moment), square * (1 - gain2) + gain2 * slope * slope
     size = (square / -torch.expm1(step * log_beta2)).sqrt() + epsilon
     values = values - (shrinking * values + rate / -torch.expm1(step * log_beta1) * moment / size)
 
