@@ -60,5 +60,7 @@ class _Raised(Failure):
         self._examination = examination
 
     def under_a_wider_plan(self, thorough: bool) -> bool:
-        self.found = self._examination.diagnose(thorough)
-        return self.found.widened
+        found = self._examination.diagnose(thorough)
+        # With no fp32 to fall back on, the full search is worth a try wherever the pass can be measured.
+        self.found = Diagnosis(unmeasured=found.unmeasured)
+        return found.widened
