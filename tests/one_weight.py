@@ -65,4 +65,6 @@ def errors(script, **settings):
         start = training.run(1)
         updates[method] = script(training) - start
     true = updates.pop("fp32")
-    return [float((one - true).norm() / true.norm()) for one in updates.values()]
+    stock, own = (float((one - true).norm() / true.norm()) for one in updates.values())
+    assert stock > 0.3
+    return stock, own

@@ -33,9 +33,7 @@ class Double(torch.autograd.Function):
 
 @pytest.mark.parametrize("module", [private, compiler])
 def test_each_name_has_a_test_here(module):
-    names = re.findall(
-        r"^(?:def |from .* as )?([a-zA-Z]\w+)(?:\(| =|: Any =|$)", inspect.getsource(module), re.MULTILINE
-    )
+    names = re.findall(r"^(?:def | *from .* as )?(\w+)(?:\(| =|: Any =|$)", inspect.getsource(module), re.MULTILINE)
     tested = set(re.findall(r"(?:private|compiler)\.(\w+)", Path(__file__).read_text()))
     assert names
     assert set(names) - tested == set()
@@ -161,6 +159,8 @@ def test_ddp_reduces_a_weight_whose_dtype_has_changed_once_its_reducer_is_rebuil
         ddp.module.weight.data = ddp.module.weight.data.float()
         private.rebuild_reducer(ddp)
         ddp(torch.ones(1, 2)).sum().backward()
+        # As the group's last owner, it would join gloo's threads while it holds the GIL, which one of them may need.
+        del ddp
     assert calls == [torch.float32]
 
 
@@ -184,6 +184,12 @@ def test_a_lean_function_has_its_gradient_and_goes_unheard():
         Lean.apply(weight).sum().backward()
     assert (weight.grad.unique().item(), heard) == (2, [])
     assert Lean._backward_cls.apply is Lean.backward
+
+
+def test_no_stand_in_has_taken_the_place_of_the_compilers_names():
+    assert private._compile_context is torch._guards.CompileContext.try_get
+    assert compiler._translator is torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
+    assert compiler.skip_code is torch._dynamo.eval_frame.skip_code
 
 
 def test_tracing_shows():

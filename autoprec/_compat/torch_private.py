@@ -9,14 +9,12 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autoprec._compat.features import Feature, find, lacking
 from autoprec._compat.patching import patched, patched_if_there
-
-_T = TypeVar("_T", bound=type)
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -132,9 +130,8 @@ def is_transformed() -> bool:
 
 
 def is_transformed_or_traced() -> bool:
-    """`is_transformed`, or under `torch.jit.trace`. Each fused call asks, so it goes through no further Python."""
-    is_active = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    return is_active or torch.autograd.forward_ad._current_level >= 0
+    """`is_transformed`, or under `torch.jit.trace`."""
+    return is_transformed() or torch._C._is_tracing()
 
 
 def nodes_made() -> int:
@@ -199,11 +196,11 @@ def applied(function: Any, *args: Any) -> Any:
     return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)
 
 
-def lean(function: _T) -> _T:
+def lean(function: Any) -> Any:
     """For an autograd function of which a pass has hundreds: torch calls its `backward` with no Python on the way, and
     `on_custom_functions` does not hear of it."""
     if (node := getattr(function, "_backward_cls", None)) is not None:
-        node.__init__, node.apply = object.__init__, function.backward  # type: ignore[attr-defined]
+        node.__init__, node.apply = object.__init__, function.backward
     return function
 
 

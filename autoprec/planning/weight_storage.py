@@ -18,7 +18,7 @@ LOADED = "fp32 values were loaded into them"
 MOST_SUMMED = 128
 # The share of the tolerance that the rounding of 8 extra bits may take.
 NOISE_MARGIN = 0.8
-# Of one rounding of a packed moment, against its size. It is 0.003 on the gradients of SmolLM2-135M, and this where a
+# Of one rounding of a packed moment, against its size. It is 0.004 in a fine-tune of SmolLM2-135M, and this where a
 # few columns have a much steadier gradient than the rest.
 _PACKING_NOISE = 0.008
 # The steps of the second look, and the most between two later ones.

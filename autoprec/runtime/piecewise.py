@@ -49,7 +49,7 @@ class PiecewiseUpdate:
         self._handles = [
             after,
             optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_state_dict_post_hook(_with_plain_states, prepend=True),
+            optimizer.register_state_dict_post_hook(_as_saved, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self._before_loading),
             optimizer.register_load_state_dict_post_hook(self._after_loading, prepend=True),
         ]
@@ -164,7 +164,8 @@ def _adopt(weight: torch.Tensor, state: dict[str, Any]) -> None:
         show_bits(weight, state)
 
 
-def _with_plain_states(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+def _as_saved(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Stock's first moment, and extra bits of one size."""
     states = state_dict["state"]
     for key, state in states.items():
         if BITS_KEY in state and not hasattr(bits := state[BITS_KEY], "to_local"):

@@ -49,9 +49,7 @@ class CompiledUpdates:
         context = self._context
         self._tested.add(formats)
         context.journal.once("storage", "the update of the 16-bit weights is being compiled, which takes some seconds.")
-        fault = compiled_adam.fault_on(*formats)
-        # Ranks that hold the same weights must round them alike.
-        if fault := next(filter(None, context.ranks.gather(fault) if context.models.ddp else [fault]), None):
+        if fault := next(filter(None, context.from_replicas(compiled_adam.fault_on(*formats))), None):
             self._give_up(fault)
 
     def _give_up(self, fault: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -87,6 +88,10 @@ class Context:
         """Under DDP's `no_sync`, ranks may run different numbers of batches."""
         wrappers = self.models.ddp
         return self.alone() if wrappers and not any(one.require_backward_grad_sync for one in wrappers) else self
+
+    def from_replicas(self, value: Any) -> list[Any]:
+        """`value` from each rank that holds the same weights as this one. They must all store and round them alike."""
+        return self.ranks.gather(value) if self.models.ddp else [value]
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """`loss`, ready for a backward pass. Gradients that are already there get the same factor."""

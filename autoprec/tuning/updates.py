@@ -101,9 +101,7 @@ class UpdateChecks:
     def _look(self, weights: Sequence[StoredWeight]) -> None:
         """Try the update on a sample of each, and give 16 extra bits to those for which 8 are too few."""
         context = self._context
-        figures = _read([_tried(weight) for weight in weights])
-        # Ranks that hold the same weights must store them alike.
-        figures = context.ranks.gather(figures)[0] if context.models.ddp else figures
+        figures = context.from_replicas(_read([_tried(weight) for weight in weights]))[0]
         self._note_kept([local(weight.weight) for weight in weights], figures)
         # A tensor that hardly moves, as an embedding's unused rows do, is judged against those that do.
         usual = sum(one.square for one in figures) / len(figures)
@@ -130,7 +128,7 @@ class UpdateChecks:
             one.can_pack and packing_error(*map(float, one.group["betas"])) <= limit and not one.is_state_kept()
             for one in weights
         ]
-        answers = self._context.ranks.gather(own) if self._context.models.ddp else [own]
+        answers = self._context.from_replicas(own)
         return {weight for weight, *found in zip(weights, *answers, strict=True) if all(found)}
 
     def _widen(self, weights: Sequence[StoredWeight], packable: set[StoredWeight]) -> bool:
@@ -205,7 +203,7 @@ class UpdateChecks:
     def _has_room_for(self, weights: Sequence[StoredWeight]) -> bool:
         """For a further byte each."""
         fits = has_room(weights[0].weight.device, sum(weight.weight.numel() for weight in weights))
-        return all(self._context.ranks.gather(fits)) if self._context.models.ddp else fits
+        return all(self._context.from_replicas(fits))
 
     def _note_kept(self, weights: Sequence[torch.Tensor], figures: Sequence[Figures]) -> None:
         context, known = self._context, self._context.tuner.plan.updates
