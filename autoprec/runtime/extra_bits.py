@@ -70,7 +70,8 @@ def join(high: torch.Tensor, low: torch.Tensor, step: int | None = None) -> torc
 def split(values: torch.Tensor, high: torch.Tensor, low: torch.Tensor) -> None:
     """Store `values`, which are used up."""
     bits, shift = values.view(torch.int32), _LACKING[high.dtype] - 8 * low.element_size()
-    (torch.bitwise_right_shift if shift >= 0 else torch.bitwise_left_shift)(bits, abs(shift), out=low)
+    # Not with `out=low`: CUDA would cast to that dtype first, and then shift.
+    low.copy_(bits >> shift if shift >= 0 else bits << -shift)
     # Ties must round away from zero, as the sign of the extra bits assumes.
     bits.bitwise_or_(1)
     high.copy_(values)
@@ -82,7 +83,7 @@ def dithered(values: torch.Tensor, step: int | None) -> torch.Tensor:
 
 
 def truncate(values: torch.Tensor, target: torch.Tensor) -> None:
-    torch.bitwise_right_shift(values.view(torch.int32), 16, out=target.view(torch.int16))
+    target.view(torch.int16).copy_(values.view(torch.int32) >> 16)
 
 
 def register(weight: torch.Tensor, extra: torch.Tensor) -> None:

@@ -54,6 +54,8 @@ def install() -> None:
         implement(op.dtype_out, functools.partial(_product_into, op))
     for op in (aten._fft_r2c, aten._fft_c2c, aten._fft_c2r):
         implement(op.default, functools.partial(_fft, op))
+    for op in (aten.bitwise_left_shift, aten.bitwise_right_shift):
+        ATEN.impl(op.Tensor_out, functools.partial(_shift_into, op), "CUDA")
     implement(aten.histc.default, _histogram)
     implement(aten._fused_rms_norm.default, _rms_norm)
     implement(aten._fused_rms_norm_backward.default, _rms_norm_backward)
@@ -124,6 +126,12 @@ def _product_with_out_dtype(op: Callable, *arguments: Tensor | torch.dtype, **fa
 
 def _product_into(op: Callable, *arguments: Tensor | torch.dtype, out: Tensor, **factors: float) -> Tensor:
     result = _product_with_out_dtype(op, *arguments, **factors)
+    return out.resize_(result.shape).copy_(result)
+
+
+def _shift_into(op: Callable, values: Tensor, places: Tensor | int, *, out: Tensor) -> Tensor:
+    """CUDA casts the operands to the dtype of `out` and then shifts. A CPU shifts and then casts."""
+    result = op(values.to(out.dtype), places.to(out.dtype) if torch.is_tensor(places) else places)
     return out.resize_(result.shape).copy_(result)
 
 

@@ -149,3 +149,12 @@ def test_attention_is_the_devices_own_again_after_a_trace():
     with LinearFlops():
         scaled_dot_product_attention(*operands(FP16, 4))
     assert trace.kernels == []
+
+
+def test_a_shift_computes_in_the_dtype_of_its_output():
+    found = {}
+    for device in ("cpu", "cuda"):
+        values, out = torch.tensor([0x1234], device=device), torch.empty(1, dtype=torch.int8, device=device)
+        found[device] = int(torch.bitwise_right_shift(values, 8, out=out))
+        assert int(out.copy_(values >> 8)) == 0x12
+    assert found == {"cpu": 0x12, "cuda": 0}
