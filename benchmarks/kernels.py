@@ -152,13 +152,18 @@ def _groups(name: str, args: Any) -> int:
 
 
 def _bytes(*values: Any) -> int:
-    """A broadcast dimension is read once."""
+    """A broadcast dimension is read once. Memory is read in sectors of 32 bytes, with any gaps between the values."""
     tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
     tensors = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
     return sum(
-        tensor.element_size() * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+        _bytes_for_each(tensor) * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
         for tensor in tensors
     )
+
+
+def _bytes_for_each(tensor: torch.Tensor) -> int:
+    steps = (step for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step and n > 1)
+    return min(tensor.element_size() * min(steps, default=1), 32)
 
 
 def _traffic(func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:

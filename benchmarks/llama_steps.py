@@ -20,9 +20,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime import compiled_adam
 from autoprec.runtime.rehearsal import rehearsal
-from autoprec.tuning.compiling import CompiledUpdates
+from autoprec.weights import compiled, measuring
 from benchmarks import output
 from benchmarks.estimate import A100, T4, TOKENS, Card, extrapolated
 from benchmarks.kernels import Kernel, Trace, tracing
@@ -42,7 +41,6 @@ class Case:
     # With 4 bits, the layers are checkpointed too.
     quantized: bool = False
     length: int = 512
-    rate: float = 1e-5
 
     def load(self, device: str, dtype: torch.dtype, layers: int | None = None) -> Any:
         torch.manual_seed(0)
@@ -72,7 +70,6 @@ CASES = {
     "two-layers-no-dropout": Case(TWO_LAYERS, 2, 0.0),
     "qlora": Case(ONE_BILLION, 16, 0.05, quantized=True),
     "full": Case(ONE_BILLION, 16, None),
-    "full-small-updates": Case(ONE_BILLION, 16, None, rate=1e-6),
 }
 
 
@@ -96,7 +93,7 @@ def _steps(case: Case, device: str, layers: int) -> dict[str, Step]:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     found = {}
     for name in ("stock", *["unfused"] * (case.dropout is None), "autoprec"):
-        optimizer = torch.optim.AdamW(trained, case.rate, fused=True)
+        optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
         with _method(name, model, optimizer, device) as (backward, update):
             for _ in range(2):
                 backward(_batch(2, 16, device))
@@ -116,16 +113,15 @@ def _steps(case: Case, device: str, layers: int) -> dict[str, Step]:
 
 def _compiled(update: Callable[[], None]) -> Trace:
     """The trace of `update` with the compiled kernel, which no mode can see into."""
-    sizes = {formats: _bytes_for_each_weight(*formats) for formats in ((8, False), (16, True))}
+    each = _bytes_for_each_weight()
 
-    def kernel(high: torch.Tensor, low: torch.Tensor, *others: Any) -> None:
-        each = sizes[8 * low.element_size(), others[3] is not None]
+    def kernel(high: torch.Tensor, *others: Any) -> None:
         trace.kernels.append(Kernel("compiled Adam", each * high.numel()))
 
     with (
-        mock.patch.object(CompiledUpdates, "_worthwhile", lambda self, weights: weights),
-        mock.patch.object(compiled_adam, "fault_on", return_value=None),
-        mock.patch.object(compiled_adam, "_kernel", return_value=kernel),
+        mock.patch.object(compiled, "_worthwhile", lambda weights, setting: weights),
+        mock.patch.object(compiled, "fault_on", return_value=None),
+        mock.patch.object(compiled, "_kernel", return_value=kernel),
         tracing() as trace,
     ):
         update()
@@ -133,13 +129,15 @@ def _compiled(update: Callable[[], None]) -> Trace:
 
 
 @functools.cache
-def _bytes_for_each_weight(width: int, packed: bool) -> float:
-    """As Inductor counts them for a CPU, on the 1,024 weights of the kernel's test."""
+def _bytes_for_each_weight() -> float:
+    """With 8 extra bits, as Inductor counts them for a CPU."""
     from torch._inductor import config, metrics
 
     metrics.reset()
+    patterns, low = torch.ones(4, 1024, dtype=torch.int16), torch.zeros(1024, dtype=torch.int8)
+    numbers = torch.tensor(1.0), torch.ones(8), torch.zeros(1, dtype=torch.int32)
     with config.patch(force_disable_caches=True), mock.patch("torch._inductor.compile_fx.inductor_metrics_log"):
-        assert compiled_adam.fault_on(torch.device("cpu"), width, packed) is None
+        compiled._kernel()(*map(torch.clone, patterns), low, *numbers)
     return metrics.num_bytes_accessed / 1024
 
 
@@ -167,7 +165,8 @@ def _method(name: str, model: nn.Module, optimizer: Any, device: str) -> Iterato
         return
     settings = {"dtype": "bf16", "warmup_steps": 1, "verify_every": None, "fuse": name == "autoprec"}
     engine = AutoPrec(model, optimizer, settings)
-    with mock.patch("autoprec.runtime.backward_code._note"):
+    # A steady step, in which no update is measured.
+    with mock.patch("autoprec.runtime.backward_code._note"), mock.patch.object(measuring, "_picked", return_value=[]):
         yield lambda batch: engine.backward(lambda: model(**batch).loss), own_update
     engine.remove()
 

@@ -1,4 +1,4 @@
-"""Weights that were loaded in bf16: the update's error, the peak memory and the step's time, beside stock and peers.
+"""Weights that were loaded in bf16: the peak memory of training them all, beside stock and peers.
 
 The peers are optimi's AdamW with Kahan summation and torchao's with stochastic rounding, where they are installed:
 pip install torch-optimi torchao
@@ -10,7 +10,7 @@ import argparse
 import copy
 import importlib.util
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,9 @@ import transformers as tf
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime.extra_bits import exact
 from autoprec.runtime.rehearsal import rehearsal
 from benchmarks import output
-from benchmarks.instruments import PeakBytes, gradient_error, gradients
+from benchmarks.instruments import PeakBytes
 from benchmarks.workloads import SAMPLE, read_pairs
 
 Loss = Callable[[nn.Module], torch.Tensor]
@@ -61,17 +60,6 @@ class Run:
             self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def weights(self) -> dict[str, torch.Tensor]:
-        """With every bit that the method keeps of them."""
-        return {
-            name: exact(weight.detach()).double() + _or_zero(self.optimizer.state[weight].get("kahan_comp"))
-            for name, weight in self.model.named_parameters()
-        }
-
-
-def _or_zero(values: torch.Tensor | None) -> Any:
-    return 0.0 if values is None else values.double()
-
 
 def _adamw(method: str, weights: Iterable[torch.Tensor], rate: float, eight_bit: bool) -> Any:
     settings = {"lr": rate, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
@@ -99,44 +87,6 @@ def text_losses(data: Path, count: int, device: str, rows: int = 4, length: int 
     return [lambda model, ids=ids: model(input_ids=ids, labels=ids).loss for ids in batches]
 
 
-def update_errors(model: nn.Module, losses: Callable[[], Iterable[Loss]], rate: float, most: float | None) -> Any:
-    """By method: the error of the whole update from the second step on, and the share of fp32's that it keeps."""
-    updates = {}
-    for method in ("fp32", *METHODS):
-        run, start = Run(method, model, rate), None
-        for loss in losses():
-            run.backward(loss)
-            run.update(most)
-            start = start or run.weights()
-        updates[method] = {name: values - start[name] for name, values in run.weights().items()} if start else {}
-    true = updates.pop("fp32")
-    whole = sum(float(one.square().sum()) for one in true.values())
-    return {
-        method: (gradient_error(found, true), sum(float((found[k] * true[k]).sum()) for k in true) / whole)
-        for method, found in updates.items()
-    }
-
-
-def shrinking_losses(steps: int, device: str) -> Iterator[Loss]:
-    """For one linear layer: gradients that are a tenth drift and the rest noise, and end ten times smaller."""
-    generator = torch.Generator().manual_seed(0)
-    drift, inputs = torch.randn(128, 128, generator=generator), torch.eye(128, device=device)
-    for step in range(steps):
-        gradient = (0.1 * drift + torch.randn(128, 128, generator=generator)) * 1e-3 * 0.1 ** (step / steps)
-        yield lambda layer, gradient=gradient: (layer(inputs).float() * gradient.to(device)).sum()
-
-
-def accumulated_errors(model: nn.Module, losses: list[Loss]) -> dict[str, float]:
-    found = {}
-    for method in ("fp32", "stock bf16", "autoprec"):
-        run = Run(method, model, 0.0)
-        for loss in losses:
-            run.backward(loss)
-        found[method] = gradients(run.model)
-    true = found.pop("fp32")
-    return {method: gradient_error(one, true) for method, one in found.items()}
-
-
 def peak_bytes(method: str, model: nn.Module, losses: list[Loss], rate: float, eight_bit: bool) -> float:
     """For each weight. autoprec's run holds its warm-up, and a later check against fp32."""
     run = Run(method, model, rate, eight_bit, verify_every=2)
@@ -145,26 +95,6 @@ def peak_bytes(method: str, model: nn.Module, losses: list[Loss], rate: float, e
             run.backward(loss)
             run.update()
     return memory.peak / sum(weight.numel() for weight in model.parameters())
-
-
-def _errors(data: Path, device: str) -> None:
-    model, losses = llama(128, 2, 256, device), text_losses(data, 400, device)
-    layer = nn.Linear(128, 128, bias=False)
-    nn.init.normal_(layer.weight, std=0.02)
-    columns = {
-        "400 steps at 1e-5": update_errors(model, lambda: losses, 1e-5, 1.0),
-        "400 steps at 1e-6": update_errors(model, lambda: losses, 1e-6, 1.0),
-        "5,000 steps, shrinking gradients": update_errors(
-            layer.to(device, torch.bfloat16), lambda: shrinking_losses(5000, device), 1e-5, None
-        ),
-    }
-    rows = [
-        [method, *(f"{output.percent(one[method][0])} ({one[method][1]:.0%})" for one in columns.values())]
-        for method in METHODS
-    ]
-    print(output.markdown(["Update error (share kept)", *columns], rows))
-    errors = accumulated_errors(model, losses[:32])
-    print("Gradient error of 32 summed batches:", ", ".join(f"{k} {output.percent(v)}" for k, v in errors.items()))
 
 
 def _memory(data: Path, device: str) -> None:
@@ -188,16 +118,11 @@ def _memory(data: Path, device: str) -> None:
     print(output.markdown(["Peak bytes for each weight (against stock)", *cases], rows))
 
 
-PARTS = {"errors": _errors, "memory": _memory}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.storage", description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--data", type=Path, default=SAMPLE, help="a data file with the columns text and summary")
     options, device = parser.parse_args(), output.start()
-    for part in options.parts:
-        PARTS[part](options.data, device)
+    _memory(options.data, device)
 
 
 if __name__ == "__main__":

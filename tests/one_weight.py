@@ -1,70 +1,70 @@
-"""Training one large weight on given gradients, to hold its update against fp32's."""
+"""Training one weight on given gradients, with no session, to hold its update against fp32's."""
 
 import torch
 
-from autoprec import AutoPrec
-from autoprec.runtime.extra_bits import join, words
-from autoprec.runtime.packed_moment import Packed
-from autoprec.runtime.stored_weight import BITS_KEY
+from autoprec.weights import formats, update
+from autoprec.weights.options import Options
 
-SIDE = 128
+# It is updated in two pieces, the second of which ends in a part of a block.
+SHAPE = (200, 181)
 
 
-def noise(step):
-    """As in a pretrained model, the columns' sizes are orders of magnitude apart."""
-    generator = torch.Generator().manual_seed(step)
-    return torch.randn(SIDE, SIDE, generator=generator) * 10.0 ** -(torch.arange(SIDE) % 5)
+def adamw(weights, **settings):
+    return torch.optim.AdamW(weights, **{"lr": 1e-5, "weight_decay": 0, **settings})
+
+
+def exact(optimizer, weight):
+    """With every bit that is kept of it."""
+    bits = update.attached[optimizer].bits.of(weight) if optimizer in update.attached else None
+    high = weight.detach()
+    return (high if bits is None or bits.values is None else formats.join(high, bits.values.to(high.device))).double()
+
+
+def gradient_at(step, shape=SHAPE):
+    """It does not depend on the weights, so only the update can differ between two runs."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(step))
+    return (noise + torch.linspace(-0.5, 0.5, noise.numel()).view(shape)).bfloat16().float() / 256
 
 
 class Training:
-    """Of one weight with given gradients, in "fp32", in "stock" bf16 or under "autoprec"."""
+    """In "fp32", in "stock" 16 bits or under "autoprec"."""
 
-    def __init__(self, method, device="cpu", kind=torch.optim.AdamW, config=None, **settings):
-        self.layer = torch.nn.Linear(SIDE, SIDE, bias=False)
-        self.weight = self.layer.weight
-        self.weight.data = torch.linspace(0.1, 0.4, SIDE**2).view(SIDE, SIDE).bfloat16().to(device)
-        self.layer.float() if method == "fp32" else None
-        self.optimizer = kind([self.weight], **{"lr": 1e-5, "weight_decay": 0, **settings})
-        config = {"dtype": "bf16", **(config or {})}
-        self.engine = AutoPrec(self.layer, self.optimizer, config) if method == "autoprec" else None
-        self.done = 0
+    def __init__(self, method, make=adamw, dtype=torch.bfloat16, device="cpu", shape=SHAPE, laid_out=None, **options):
+        values = (0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(99))).bfloat16().half()
+        values = values.to(device, torch.float32 if method == "fp32" else dtype)
+        self.weight = torch.nn.Parameter(laid_out(values) if laid_out else values)
+        self.optimizer, self.done, self.said = make([self.weight]), 0, []
+        if method == "autoprec":
+            assert update.obstacle(self.optimizer) is None
+            update.attach(self.optimizer, Options(say=lambda text, level: self.said.append(text), **options))
 
     @property
     def state(self):
         return self.optimizer.state[self.weight]
 
-    @property
-    def is_packed(self):
-        return isinstance(getattr(self.state, "data", {}).get("exp_avg"), Packed)
-
-    def run(self, count, gradient=noise):
-        inputs = torch.eye(SIDE, dtype=self.weight.dtype, device=self.weight.device)
+    def run(self, count, gradient=gradient_at):
         for _ in range(count):
-            values, self.done = gradient(self.done).bfloat16().float().to(inputs.device), self.done + 1
-
-            def loss(values=values):
-                return (self.layer(inputs).float().t() * values).sum()
-
-            if self.engine:
-                self.engine.backward(loss)
-                assert self.engine.step()
-            else:
-                loss().backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-        values = self.weight.detach().flatten()
-        values = join(values, words(self.state[BITS_KEY])) if self.engine else values.float()
-        return values.view(SIDE, SIDE).cpu().clone()
+            self.weight.grad, self.done = gradient(self.done, self.weight.shape).to(self.weight), self.done + 1
+            self.optimizer.step()
+        return exact(self.optimizer, self.weight).cpu()
 
 
-def errors(script, **settings):
-    """Of stock's and autoprec's update against fp32's. `script` takes a run that has had one step."""
-    updates = {}
+def movements(script=lambda training: training.run(19), first=lambda training: training.run(1), **settings):
+    """By method: how far `script` moves a weight that has had one step."""
+    found = {}
     for method in ("fp32", "stock", "autoprec"):
-        training = Training(method, **settings)
-        start = training.run(1)
-        updates[method] = script(training) - start
-    true = updates.pop("fp32")
-    stock, own = (float((one - true).norm() / true.norm()) for one in updates.values())
-    assert stock > 0.3
-    return stock, own
+        start = first(training := Training(method, **settings))
+        found[method] = script(training) - start
+    return found
+
+
+def error(*args, **settings):
+    """Of autoprec's update against fp32's. Stock must fail the same case."""
+    true, stock, own = movements(*args, **settings).values()
+    assert not (stock - true).norm() < 0.3 * true.norm()
+    return float((own - true).norm() / true.norm())
+
+
+def share(found, true):
+    """How much of the movement `true` is in `found`."""
+    return float((found * true).sum() / true.square().sum())

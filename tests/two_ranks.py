@@ -26,9 +26,9 @@ from mechanisms import Positional, rows, squared_error
 from support import arguments, assert_like_fp32, engine_for, events, fp32_gradients, logged, same_weights
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecError, AutoPrecPlugin, AutoPrecTrainer
 from autoprec.hardware import Hardware
-from autoprec.planning.weight_storage import LEAST_LARGE
 from benchmarks.instruments import gradient_error, gradients
 
 CALM = [cases.batch(seed) for seed in range(20)]
@@ -373,27 +373,39 @@ def weights_in_bf16_train_on_both_ranks_and_resume(folder, sharded):
     engine.load_state_dict(state)
     assert torch.equal(train(model, engine, CALM[6:12]), end)
     if not sharded:
-        # Rank 0 alone has a checkpoint in a variable when the weights get 16 extra bits.
-        model, optimizer, engine = begin()
-        optimizer.param_groups[0]["lr"] = 1e-4
-        train(model, engine, CALM[:2])
-        saved, optimizer.param_groups[0]["lr"] = optimizer.state_dict() if dist.get_rank() == 0 else None, 1e-7
-        with mock.patch("autoprec.planning.weight_storage._SECOND_LOOK", 2):
-            train(model, engine, CALM[2:14])
-        assert {(one.extra_bits, one.state) for one in engine.plan.storage} == {(0, "fp32"), (16, "bf16")}
-        assert_agree([one["exp_avg"].float().sum().item() for one in optimizer.state.values()])
+        # Rank 0 alone keeps a moment and a checkpoint in variables, and alone has no room for extra bits.
+        for has_room in (True, dist.get_rank() > 0):
+            model, optimizer, engine = begin()
+            with mock.patch("autoprec.weights.bits.has_room", return_value=has_room):
+                train(model, engine, CALM[:2])
+            moment = next(iter(optimizer.state.values()))["exp_avg"]
+            saved = (moment, optimizer.state_dict()) if dist.get_rank() == 0 else None
+            assert_agree(train(model, engine, CALM[2:8]).tolist())
         for name in ("trainer", "accelerate", "autocast loop"):
             model = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1).bfloat16()
             optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
             job = Job(model, optimizer, CALM[:12], 1, [], {}, folder / name, asks_for="bf16")
             FRONT_ENDS[name].run(job)[0].remove()
-            # That has rounded the small weights back to bf16.
-            large = true * torch.cat([torch.full([w.numel()], w.numel() >= LEAST_LARGE) for w in model.parameters()])
-            assert float((values(model) - start) @ large / large.square().sum()) == pytest.approx(1, abs=0.08), name
+            assert float((values(model) - start) @ true / true.square().sum()) == pytest.approx(1, abs=0.08), name
             assert_agree(values(model).tolist())
-        # Its weights are upcast inside DDP.
-        model, _, engine = begin(torch.optim.Adamax)
-        assert_agree(train(model, engine, CALM[:6]).tolist())
+        # An optimizer that autoprec does not know, and one whose weights are upcast inside DDP.
+        for kind in (torch.optim.ASGD, type("WithEval", (torch.optim.SGD,), {"eval": None})):
+            model, _, engine = begin(kind)
+            assert_agree(train(model, engine, CALM[:6]).tolist())
+    # With no autocast, and so with no run.
+    autoprec.enable()
+    for has_room in (True, dist.get_rank() > 0):
+        model = cases.causal(hidden_size=128, intermediate_size=256, num_hidden_layers=1).bfloat16()
+        model = fully_shard(model) if sharded else torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
+        with mock.patch("autoprec.weights.bits.has_room", return_value=has_room):
+            for batch in mine(CALM[:12]):
+                model(**batch).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert float((values(model) - start) @ true / true.square().sum()) == pytest.approx(1, abs=0.08)
+        assert_agree(values(model).tolist())
+    autoprec.disable()
 
 
 SCENARIOS = [

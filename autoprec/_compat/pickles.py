@@ -78,6 +78,9 @@ def current_region_fields(state: dict[str, Any]) -> dict[str, Any]:
     fields = {"precision" if key == "setting" else key: value for key, value in state.items()}
     if fields.pop("centres_keys", False):
         fields["attention"] = restore(VERSION, "policy", "centred-keys")
+    # Such a region only cast the result of an upcast norm, as the next layer does too.
+    if fields.pop("keeps_dtype", False) and not fields["fused"]:
+        fields["follows_caller"] = False
     return fields
 
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from autoprec.planning.names import is_adapter
 from autoprec.reporting.findings import StorageFinding
-from autoprec.runtime.master import may_stay
-from autoprec.runtime.rounding import figures_of, sample_of
+from autoprec.weights.formats import LEAST_LARGE, sample_of
+from autoprec.weights.measuring import share_kept
 
 # In a steady run, AdamW moves a weight by about this share of the learning rate in a step.
 _USUAL_STEP = 0.3
@@ -21,7 +21,7 @@ STOCK_BYTES, _FP32_BYTES = 8, 16
 def check_storage(model: nn.Module, loss: Callable[[], torch.Tensor], rate: float) -> StorageFinding:
     """`model` is in fp32, apart from quantized weights, and the run would load it in bf16."""
     generator = torch.Generator().manual_seed(0)
-    kept = whole = 0.0
+    moves = []
     own = stock = _activation_bytes(model, loss)
     for name, weight in model.named_parameters():
         count = weight.numel()
@@ -33,11 +33,10 @@ def check_storage(model: nn.Module, loss: Callable[[], torch.Tensor], rate: floa
             continue
         values = sample_of(weight).cpu().bfloat16().float()
         step = rate * _USUAL_STEP * torch.randn(values.shape, generator=generator)
-        usual = figures_of(values, values + step, torch.bfloat16)
-        kept, whole = kept + count * float(usual.kept), whole + count * float(usual.square)
-        own += count * (STOCK_BYTES + 1 if may_stay(weight) else _FP32_BYTES)
+        moves.append((values, values + step, torch.bfloat16, count))
+        own += count * (STOCK_BYTES + (1 if count >= LEAST_LARGE else 2))
         stock += count * STOCK_BYTES
-    return StorageFinding(rate, min(max(kept / whole, 0.0), 1.0) if whole else None, own, stock)
+    return StorageFinding(rate, share_kept(moves), own, stock)
 
 
 def _activation_bytes(model: nn.Module, loss: Callable[[], torch.Tensor]) -> int:

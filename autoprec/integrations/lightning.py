@@ -20,10 +20,12 @@ from autoprec.errors import AutoPrecError
 from autoprec.integrations import unmanaged
 from autoprec.integrations.backward import routing_backward
 from autoprec.integrations.pytorch import AutoPrec, engine_over
-from autoprec.runtime import master, registry
+from autoprec.runtime import registry
 from autoprec.runtime.tensors import cast
 from autoprec.runtime.trees import has_weights, layers_of, unwrap
-from autoprec.session.session import Role, Session
+from autoprec.session.session import Role, Session, upcast_early
+from autoprec.weights import update
+from autoprec.weights.upcasting import load_again
 
 _FORMATS = {"16-mixed": "fp16", "bf16-mixed": "bf16", "16-true": "fp16"}
 _OLD_SPELLINGS = {"16": "16-mixed", "bf16": "bf16-mixed"}
@@ -91,7 +93,7 @@ class AutoPrecPrecision:
         if self.precision == "16-true":
             _halve_frozen_weights(module)
         if trainer.state.fn == "fit":
-            master.upcast_early(module, (), self._config)
+            upcast_early(module, (), self._config)
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
@@ -136,12 +138,16 @@ class AutoPrecPrecision:
         if self._run is None or not self._run.session.status.in_force:
             return
         session = self._run.session
+        updates = {one: update.attached[one] for one in session.status.optimizers if one in update.attached}
         try:
             # Lightning also comes here after an exception, which must stay the one that the user sees.
             if self._run.module.trainer.state.status != "interrupted":
                 session.finish()
         finally:
             session.remove()
+            # A checkpoint that is saved after `fit` needs the extra bits too.
+            for optimizer, hooks in updates.items():
+                hooks.attach(optimizer)
 
     # A step.
 
@@ -214,9 +220,9 @@ class AutoPrecPrecision:
         self._begun.session.state.resume(state_dict)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning has loaded the weights before they were upcast, and so rounded them."""
-        if optimizers := self._begun.session.status.optimizers:
-            master.load_again(self._begun.module, checkpoint.get("state_dict", {}), optimizers)
+        """Lightning has loaded the weights before the run began, and may have rounded them."""
+        if self._begun.session.status.optimizers:
+            load_again(self._begun.module, checkpoint.get("state_dict", {}))
         if self._begun.session.status.optimizers and "global_step" in checkpoint:
             self._begun.session.state.count_from(checkpoint["global_step"])
 

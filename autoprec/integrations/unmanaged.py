@@ -13,10 +13,10 @@ from torch import nn
 from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import gradient_hooks, is_joining
 from autoprec.replay.generators import references
-from autoprec.runtime.optimizers import updates_shards
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import HALVES
 from autoprec.storage.journal import logger
+from autoprec.weights.optimizers import updates_shards
 
 T = TypeVar("T", bound=type)
 

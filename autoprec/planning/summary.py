@@ -13,7 +13,7 @@ from autoprec.planning.figures import number, percent
 from autoprec.planning.names import LOSS, fold, is_adapter, role
 from autoprec.planning.policy import EVERYWHERE, FP16_MAX, STOCK_SCALE, Policy
 from autoprec.planning.remedies import REMEDIES, operand_format
-from autoprec.planning.weight_storage import SMALL, Updates
+from autoprec.planning.weight_storage import ADAPTERS, Updates
 
 if TYPE_CHECKING:
     from autoprec.planning.plan import Entry, Plan
@@ -106,21 +106,23 @@ def fusion_lines(plan: Plan) -> list[str]:
 
 def storage_lines(plan: Plan) -> list[str]:
     """What has become of the trainable weights that were loaded in 16 bits."""
-    upcast, kept = Counter[str](), Counter[tuple[Policy, int]]()
+    upcast, kept = Counter[str](), Counter[tuple[Policy, bool]]()
     for one in plan.storage:
-        if one.extra_bits:
-            kept[one.weight, one.extra_bits] += one.elements
+        if one.weight is not Policy.FP32:
+            kept[one.weight, one.extra_bits > 0] += one.elements
         else:
             upcast[one.reason] += one.elements
     lines = [
-        f"{count:,} weights stay in {dtype}, and the optimizer keeps {bits} more bits of each"
-        for (dtype, bits), count in kept.most_common()
+        f"{count:,} weights stay in {dtype}, and "
+        + ("the optimizer keeps 8 or 16 more bits of each" if has_bits else "are rounded stochastically")
+        for (dtype, has_bits), count in kept.most_common()
     ]
     for reason, count in upcast.most_common():
-        cost = "" if reason == SMALL and kept else ", which doubles their memory, with gradients and optimizer state"
+        cost = "" if reason == ADAPTERS and kept else ", which doubles their memory, with gradients and optimizer state"
         lines.append(f"{count:,} weights train in fp32{cost}: {reason}")
     if plan.update_error is not None:
-        lines.append(f"update error against fp32: {percent(plan.update_error)}")
+        noise = ", with the noise of rounding, which averages out" * (plan.update_error > DEFAULT_TOLERANCE)
+        lines.append(f"update error against fp32: {percent(plan.update_error)}{noise}")
     return lines
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from autoprec.planning.weight_storage import LEAST_LARGE
 from autoprec.runtime.tensors import HALVES, local
+from autoprec.weights.formats import LEAST_LARGE
 
 # Prime, so that a bucket never lines up with a column of a weight matrix.
 _BUCKETS = 1021

@@ -1,1 +1,1 @@
-"""What runs in every step: regions, master weights, the scaler and CPU rehearsal."""
+"""What runs in every step: regions, the scaler and CPU rehearsal."""

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import TorchDispatchMode, in_backward
-from autoprec.runtime.extra_bits import exact, with_extra_bits
-from autoprec.runtime.tensors import HALVES, cast, map_tensors
+from autoprec.runtime.tensors import HALVES, cast
 
 aten = torch.ops.aten
 _LOOKUPS = {aten.embedding.default, aten.index_select.default, aten.index.Tensor}
@@ -88,12 +87,8 @@ def run_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _chunked(func, args, kwargs)
     if func is aten.add.Tensor and _are_large_halves(*args[:2]):
         # The two gradients of a tied embedding. One copy in fp32 serves, in place of three.
-        return exact(args[0]).add_(with_extra_bits(args[1]), **kwargs)
-    return func(*map_tensors(_in_fp32, args), **map_tensors(_in_fp32, kwargs))
-
-
-def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:
-    return exact(tensor) if tensor.dtype in HALVES else tensor
+        return args[0].float().add_(args[1], **kwargs)
+    return func(*cast(args, torch.float32), **cast(kwargs, torch.float32))
 
 
 def _are_large_halves(left: Any, right: Any) -> bool:
@@ -127,10 +122,5 @@ def _chunked(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     for start in range(0, weight.shape[1], step):
         columns = slice(start, start + step)
         addend = [value.expand(output.shape)[:, columns].float() for value in bias]
-        output[:, columns] = func(*addend, left, _columns(weight, columns), **kwargs)
+        output[:, columns] = func(*addend, left, weight[:, columns].float(), **kwargs)
     return output
-
-
-def _columns(weight: torch.Tensor, columns: slice) -> torch.Tensor:
-    # Those of a matrix that lies in rows are spread over all its memory, and joining that would copy it whole.
-    return exact(weight[:, columns]) if weight.stride(0) == 1 else weight[:, columns].float()

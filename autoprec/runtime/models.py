@@ -19,7 +19,7 @@ from autoprec.planning.names import LOSS, OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
 from autoprec.planning.policy import EVERYWHERE, Policy, fast_format, width
 from autoprec.planning.remedies import PRODUCTS, uses_fp32
-from autoprec.runtime import master, regions, registry
+from autoprec.runtime import regions, registry, upcast
 from autoprec.runtime.attention import set_stand_ins
 from autoprec.runtime.auxiliary import AuxiliaryModel
 from autoprec.runtime.code import Code
@@ -338,7 +338,7 @@ class Models:
             auxiliary.follow(policies, precision)
         if policies and owner is None:
             # A batch norm may now be handed fp32.
-            master.upcast_statistics(model)
+            upcast.upcast_statistics(model)
         if owner or policies or auxiliaries[0].prepared:
             regions.install(model, policies, precision, briefly)
         else:

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 from autoprec._compat.torch_private import is_batch_of_gradients, is_transformed
-from autoprec.runtime.extra_bits import with_extra_bits
 from autoprec.runtime.kernels import mm_fp32
 from autoprec.runtime.tensors import with_values
 
@@ -77,8 +76,6 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Any, weight: Any, bias: Any, extras: _Extras) -> Any:
         how = extras.how
         matrix, trained = _matrix(weight, extras.load), ctx.needs_input_grad[1]
-        if weight is not None and matrix.dtype is torch.bfloat16 is not how.operands:
-            matrix = with_extra_bits(matrix)
         left, right = _operand(inputs, how), _operand(matrix, how)
         # Backward converts a frozen weight again. Keeping the copies would hold the model twice.
         kept = (left.values, left.unit, right.values) if trained else (None, None, None)

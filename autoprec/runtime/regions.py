@@ -27,7 +27,7 @@ from autoprec.runtime.linear import keep_trainable_layout, linear
 from autoprec.runtime.rehearsal import rehearsal
 from autoprec.runtime.resolver import RegionSpec, RunPrecision, around_foreign_forward, resolve
 from autoprec.runtime.rewrites import Rewrites
-from autoprec.runtime.tensors import DTYPES, HALVES, cast, map_tensors
+from autoprec.runtime.tensors import DTYPES, cast, map_tensors
 from autoprec.runtime.tf32 import without_tf32
 from autoprec.runtime.wrapper import Wrapper, forward_slot
 
@@ -58,11 +58,11 @@ class Region(Wrapper):
         if (spec := self.spec) is None:
             return self.call_inner(*args, **kwargs)
         # Most regions are there for a fusion alone.
-        if spec.fused and spec.follows_caller and not (spec.rewrites or spec.keeps_dtype):
+        if spec.fused and spec.follows_caller and not spec.rewrites:
             return self._own_arithmetic(spec, args, kwargs)
         compiling = torch.compiler.is_compiling()
-        if spec.keeps_dtype:
-            return _like(self._call(spec, args, kwargs), args[0] if args else None)
+        if spec.follows_input and args and args[0].dtype is self.module.running_var.dtype:
+            return self.call_inner(*args, **kwargs)
         if spec.follows_caller:
             # A compiler merges repeated casts by itself.
             if args and not (spec.rewrites or spec.fused or compiling):
@@ -84,7 +84,11 @@ class Region(Wrapper):
         try:
             # The reference mostly shows only biases, whose copies are small.
             lean = spec.wide and any(name != "bias" or not spec.precision.is_reference for _, name, _ in swapped)
-            with upcast.saving_originals() if lean else contextlib.nullcontext():
+            is_norm = spec.wide and upcast.has_half_statistics(self.module)
+            with (
+                upcast.saving_originals() if lean else contextlib.nullcontext(),
+                upcast.statistics_in_fp32(self.module) if is_norm else contextlib.nullcontext(),
+            ):
                 output = self._compute(spec, args, kwargs)
         finally:
             upcast.swap_back(swapped)
@@ -227,11 +231,6 @@ def _set(module: nn.Module, spec: RegionSpec | None, briefly: bool) -> None:
         if not (isinstance(found, Region) and found.module is module and found.slot == forward_slot(module)):
             found = Region(module)
         found.spec, vars(module)[_REGION] = spec, found
-
-
-def _like(output: Any, inputs: Any) -> Any:
-    is_alike = torch.is_tensor(output) and torch.is_tensor(inputs) and output.shape == inputs.shape
-    return output.to(inputs.dtype) if is_alike and inputs.dtype in HALVES else output
 
 
 def _checkpoints_itself(module: nn.Module) -> bool:

@@ -15,10 +15,9 @@ from autoprec.planning.remedies import PRODUCTS, REMEDIES, operand_format
 from autoprec.runtime import fusions, upcast
 from autoprec.runtime.casts import sharing_inputs
 from autoprec.runtime.linear import is_quantized, linear_kind
-from autoprec.runtime.master import upcast_from
 from autoprec.runtime.rewrites import calls_attention, holds_experts, imports_attention
 from autoprec.runtime.tensors import DTYPES, HALVES
-from autoprec.runtime.wrapper import class_forward, has_own_forward
+from autoprec.runtime.wrapper import has_own_forward
 
 _COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 # A wide module sees its children's weights in fp32, as it may use them or cast to their dtype.
@@ -74,9 +73,8 @@ class RegionSpec(Pickled):
     # The module computes in whatever way its caller does, as in stock. The region is only there for its
     # `rewrites`, or else for a linear layer to share the cast of its input with its neighbours.
     follows_caller: bool = False
-    # For a norm whose weights were upcast, among layers that train in 16 bits: its result has its input's dtype, as it
-    # has in stock. Otherwise each layer that reads it would make and keep a cast of its own.
-    keeps_dtype: bool = False
+    # For a batch norm in 16 bits, which refuses an input in fp32: it is wide only for an input in another dtype.
+    follows_input: bool = False
     # What replaces the module's own arithmetic.
     fused: fusions.Fused | None = None
 
@@ -88,7 +86,7 @@ def resolve(
     model: nn.Module, policies: Mapping[nn.Module, Policy], precision: RunPrecision
 ) -> dict[nn.Module, RegionSpec]:
     """The modules of `model` that need a region, each with its spec."""
-    resolver = _Resolver(policies, precision, any(_trains_in(one, *HALVES) for one in model.parameters()))
+    resolver = _Resolver(policies, precision)
     resolver.visit(model, precision.fast, root=True)
     return resolver.specs
 
@@ -111,8 +109,7 @@ def is_collection(module: nn.Module) -> bool:
 class _Resolver:
     """A policy covers a module's own arithmetic and its children without weight matrices."""
 
-    def __init__(self, policies: Mapping[nn.Module, Policy], precision: RunPrecision, trains_halves: bool) -> None:
-        self.trains_halves = trains_halves
+    def __init__(self, policies: Mapping[nn.Module, Policy], precision: RunPrecision) -> None:
         self.policies = policies
         self.precision = precision
         self.specs: dict[nn.Module, RegionSpec] = {}
@@ -125,10 +122,10 @@ class _Resolver:
         product = kind if self._needs_own_product(module, kind, policy) else None
         wide = product is None and (policy is not fast or fast is Policy.FP32)
         weights = _shown(module) if wide else _slots(*_with_base(module)) if outer is not fast else ()
-        if self.precision.measuring and fast is Policy.FP32:
+        if self.precision.is_reference and not upcast.has_half_statistics(module):
             # The reference pass upcasts operation by operation, but a convolution checks its bias before.
             # And the gradient of a trainable fp16 weight would be rounded to fp16 on its way, without a loss scale.
-            weights = tuple(slot for slot in weights if slot[1] == "bias" or _trains_in(getattr(*slot), torch.float16))
+            weights = tuple(slot for slot in weights if slot[1] == "bias" or _trains_in_fp16(getattr(*slot)))
         # Transformers gives each model and sub-model (encoder, backbone, vision tower) this attribute.
         entry_point = root or hasattr(type(module), "main_input_name")
         upcasts = wide and (isinstance(module, nn.Embedding) or bool(_dtypes(weights) & {*HALVES}))
@@ -147,8 +144,10 @@ class _Resolver:
             )
         elif rewriting["rewrites"]:
             self.specs[module] = self._following(**rewriting)
-        elif self.trains_halves and not wide and _is_upcast_norm(module):
-            self.specs[module] = self._following(keeps_dtype=True)
+        elif upcast.has_half_statistics(module):
+            self.specs[module] = RegionSpec(
+                self.precision, policy, True, False, weights=_slots(module), follows_input=not wide
+            )
         may_fuse = self.precision.fusions and not wide and has_own_forward(module)
         if may_fuse and (fused := fusions.find(module, self.precision.fusions, self.policies)):
             self.specs[module] = dataclasses.replace(self.specs.get(module) or self._following(), fused=fused)
@@ -194,15 +193,8 @@ class _Resolver:
         return outer
 
 
-def _trains_in(weight: torch.Tensor, *dtypes: torch.dtype) -> bool:
-    return weight.requires_grad and weight.dtype in dtypes
-
-
-def _is_upcast_norm(module: nn.Module) -> bool:
-    """torch's own modules follow autocast's rules, whatever their weights' dtype."""
-    weights, is_torchs = list(module.parameters(recurse=False)), class_forward(module).__module__.startswith("torch.")
-    is_leaf = bool(weights) and next(module.children(), None) is None
-    return is_leaf and not is_torchs and all(weight.ndim == 1 and weight in upcast_from for weight in weights)
+def _trains_in_fp16(weight: torch.Tensor) -> bool:
+    return weight.requires_grad and weight.dtype is torch.float16
 
 
 def _for_attention(policy: Policy | None) -> Policy | None:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import can_hook_saved_tensors
-from autoprec.runtime.extra_bits import exact, exact_with_graph
-from autoprec.runtime.tensors import HALVES
+from autoprec._compat.torch_private import can_hook_saved_tensors, is_transformed
+from autoprec.runtime.tensors import HALVES, with_values
 
 Slot = tuple[nn.Module, str]
 """A module and the name of one of its parameters."""
@@ -29,7 +28,7 @@ def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
         weight = _weight(module, name)
         # A sharded or offloaded weight only arrives when its own module is called.
         if weight is not None and weight.dtype in HALVES and not (weight.is_meta or hasattr(weight, "to_local")):
-            copy: Any = exact_with_graph(weight)
+            copy: Any = _in_fp32(weight)
             if not torch.compiler.is_compiling():
                 setattr(copy, _SOURCE, weight)
             swapped.append((module, name, weight))
@@ -70,13 +69,46 @@ def saving_originals() -> Any:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
+@contextlib.contextmanager
+def statistics_in_fp32(norm: Any) -> Iterator[None]:
+    """Batch norm wants its weights and running statistics in one dtype, and updates the latter in place."""
+    originals = {name: getattr(norm, name) for name in ("running_mean", "running_var")}
+    norm._buffers.update({name: values.float() for name, values in originals.items()})
+    try:
+        yield
+    finally:
+        for name, values in originals.items():
+            if norm.training:
+                # Through `data`, since torch's own update does not count as a write either.
+                values.data.copy_(getattr(norm, name))
+            norm._buffers[name] = values
+
+
+def has_half_statistics(module: nn.Module) -> bool:
+    return getattr(getattr(module, "running_var", None), "dtype", None) in HALVES
+
+
+def upcast_statistics(model: nn.Module) -> None:
+    """For good: in fp16, which cannot hold the variance of values over 256, and beside weights that are in fp32."""
+    for norm in filter(has_half_statistics, model.modules()):
+        if norm.running_var.dtype is torch.float16 or any(one.dtype is torch.float32 for one in norm.parameters()):
+            norm.float()
+
+
+def _in_fp32(weight: torch.Tensor) -> torch.Tensor:
+    """The gradient of an fp16 weight does not go through fp16 on its way back."""
+    if torch.compiler.is_compiling() or not (weight.requires_grad and weight.is_leaf) or is_transformed():
+        return weight.float()
+    return with_values(weight, weight.detach().float())
+
+
 def _pack(tensor: torch.Tensor) -> Any:
     source = getattr(tensor if tensor._base is None else tensor._base, _SOURCE, None)
     return tensor.detach() if source is None else (source, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _unpack(packed: Any) -> torch.Tensor:
-    result: torch.Tensor = exact(packed[0].detach()).as_strided(*packed[1:]) if type(packed) is tuple else packed
+    result: torch.Tensor = packed[0].detach().float().as_strided(*packed[1:]) if type(packed) is tuple else packed
     return result
 
 

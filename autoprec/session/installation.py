@@ -13,19 +13,19 @@ from autoprec.calls.auxiliary.finder import AuxiliaryFinder
 from autoprec.calls.auxiliary.models import AuxiliaryModels
 from autoprec.planning.plan import Plan
 from autoprec.planning.policy import Policy
-from autoprec.runtime import master, regions, registry
+from autoprec.runtime import regions, registry
 from autoprec.runtime.attention import set_stand_ins
 from autoprec.runtime.models import unwrap
 from autoprec.runtime.registry import PROTECTION
 from autoprec.runtime.sampling import checked_sampling
 from autoprec.runtime.tensors import HALVES
+from autoprec.runtime.upcast import upcast_statistics
 from autoprec.storage import plan_saving
 from autoprec.tuning import announcements, causes
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
 from autoprec.tuning.placement import Placement
-from autoprec.tuning.updates import UpdateChecks
 from autoprec.tuning.verifier import Verifier
 
 
@@ -42,7 +42,6 @@ class Installation:
         self._context, self._placement, self._audit, self._verifier = context, placement, audit, verifier
         self._auxiliaries, self._finder = auxiliaries, finder
         self.masters = MasterWeights(context)
-        self.updates = UpdateChecks(context, self.masters)
         self.until_removed = contextlib.ExitStack()
         # How many weights were trainable when the run was last checked over, or None if that is due, and the ids of
         # those in 16 bits.
@@ -75,11 +74,11 @@ class Installation:
             if protection is not None and protection.session is not models.owner:
                 protection.remove()
         if training:
-            self.masters.settle(is_final=False)
+            self.masters.settle()
             self._finder.look()
         self.masters.prepare()
         for model in models.all:
-            master.upcast_statistics(model)
+            upcast_statistics(model)
         self._auxiliaries.refresh()
         self.place(context.tuner.plan, training)
         self.apply(with_fusions=not in_step)
@@ -134,13 +133,9 @@ class Installation:
         gradients.refresh()
         trainable = [weight for weight in gradients.weights if weight.requires_grad]
         known, halves = self._checked_weights, [id(weight) for weight in trainable if weight.dtype in HALVES]
-        if has_loaded := bool(halves) and masters.has_changed():
-            self.updates.start_over()
-        if known is not None and len(trainable) <= known and halves == self._checked_halves and not has_loaded:
+        if known is not None and len(trainable) <= known and halves == self._checked_halves:
             return
         self.start(training=True, audit=True, saved_plan=None, in_step=in_step)
-        if masters.settle(is_final=True):
-            self.apply(with_fusions=False)
         self._checked_halves = list(map(id, masters.kept))
         for broken in context.ranks.gather(causes.broken_weights(context.models)):
             if broken:

@@ -34,7 +34,6 @@ from autoprec.runtime.code import outside_code
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.guard import GuardedCall, Handlers
 from autoprec.runtime.models import Models, Role
-from autoprec.runtime.optimizers import unwrapped
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.registry import PROTECTION
@@ -51,11 +50,13 @@ from autoprec.tuning import announcements
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
 from autoprec.tuning.ladder import cure_exception
+from autoprec.tuning.master_weights import upcast_early
 from autoprec.tuning.placement import Placement
 from autoprec.tuning.tuner import Tuner
 from autoprec.tuning.verifier import Verifier
+from autoprec.weights.optimizers import unwrapped
 
-__all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "remove_abandoned", "sessions"]
+__all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "remove_abandoned", "sessions", "upcast_early"]
 
 
 class Session:
@@ -114,7 +115,7 @@ class Session:
         self._auxiliaries = AuxiliaryModels(context, placement, self._router.handler)
         self._finder = AuxiliaryFinder(context, self._auxiliaries)
         self._installation = Installation(context, placement, self._audit, verifier, self._auxiliaries, self._finder)
-        self._masters, self._updates = self._installation.masters, self._installation.updates
+        self._masters = self._installation.masters
         self._calls = ModelCalls(context, self._loss_code, self._finder, self._begin_call, self._note_failure)
         self._calls.handler = self._handlers.make(self._calls.handle)
         self._recorded = RecordedLoss(context, self._loss_code, self._finder, verifier, self._audit)
@@ -345,7 +346,7 @@ class Session:
         if not step.applies() and (self._gradients.exist or not step.is_idle):
             return self._gradients.clear()
         no_autocast = self._models.no_autocast() if self._models.in_pass else contextlib.nullcontext()
-        with no_autocast, self._updates.measuring(optimizer):
+        with no_autocast, self._masters.updating(optimizer):
             return optimizer.step(*args, **kwargs)
 
     def close_step(self, clear: bool = False) -> Outcome | None:
@@ -360,7 +361,7 @@ class Session:
             self._gradients.clear()
         was_checked = self._verifier.is_due
         outcome = step.outcome(self._verifier.close_step(step.loss, step.applies()))
-        outcome = status.outcome = dataclasses.replace(outcome, update_error=self._updates.close_step())
+        outcome = status.outcome = dataclasses.replace(outcome, update_error=self._masters.close_step())
         self._closed, self._step = step, Step(self._context, self._verifier)
         status._step, status.tally = self._step, status.tally.with_step(outcome)
         journal.record_step(outcome, self._scale.get_scale())
@@ -402,7 +403,7 @@ class Session:
             return loss
 
         try:
-            with self._updates.measuring(optimizer):
+            with self._masters.updating(optimizer):
                 return optimizer.step(closure=checked, **kwargs)
         except _SkippedStep:
             return self._gradients.clear()

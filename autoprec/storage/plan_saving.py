@@ -21,7 +21,6 @@ from autoprec.files import read_json, write_atomically
 from autoprec.planning.names import OTHER_MODEL, bare
 from autoprec.planning.plan import PLAN_FILE, Entry, Layer, Plan
 from autoprec.planning.policy import EVERYWHERE, Policy
-from autoprec.runtime.master import stored_dtype
 from autoprec.runtime.models import Models, Role
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
@@ -70,9 +69,6 @@ class PlanSaver(Wrapper):
             for method in (one for one in _UPLOADS if hasattr(type(self.module), one)):
                 stock = getattr(self.module, method)
                 stack.enter_context(patched(self.module, method, functools.partial(upload, stock)))
-            # The config gets the dtype of the first weight, which may be a small one that was upcast.
-            if hasattr(type(self.module), "dtype") and (dtype := stored_dtype(self.module)):
-                stack.enter_context(patched(type(self.module), "dtype", dtype))
             result = self.call_inner(*args, **kwargs)
         save()
         return result

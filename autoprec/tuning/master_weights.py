@@ -1,48 +1,52 @@
-"""`MasterWeights`: for each trainable weight of a run in 16 bits, whether it stays so or is upcast to fp32."""
+"""`MasterWeights`: drives `weights/` for a run, decides which weights are upcast, and puts the outcome in the plan."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autoprec._compat.patching import intercepted
+from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import rebuild_reducer
+from autoprec.config import AutoPrecConfig
+from autoprec.planning.figures import percent
 from autoprec.planning.policy import Policy
-from autoprec.planning.weight_storage import MOST_SUMMED, Storage, Updates
-from autoprec.runtime import master, piecewise
-from autoprec.runtime.optimizers import family_of
-from autoprec.runtime.packed_state import PACKS_KEY
-from autoprec.runtime.stored_weight import BITS_KEY, width_of
+from autoprec.planning.summary import ENOUGH_KEPT
+from autoprec.planning.weight_storage import MOST_SUMMED, Storage, Updates, reason_for_fp32
 from autoprec.runtime.tensors import DTYPES, HALVES
 from autoprec.tuning.context import Context
+from autoprec.weights import measuring, saving, upcasting, update
+from autoprec.weights.formats import LEAST_LARGE
+from autoprec.weights.optimizers import family_of, halves_in, unwrapped, weights_in
+from autoprec.weights.options import Figures, Options
+from autoprec.weights.upcasting import upcast_from
 
 _POLICIES = {dtype: policy for policy, dtype in DTYPES.items()}
-_WIDTHS = {8: "its update is large enough for 8 more bits", 16: "its update is too small for 8 more bits"}
+_WIDTHS = {0: "there is no room for more bits", 8: "it is large", 16: "it is small"}
 
 
 class MasterWeights:
-    """Large ones keep their dtype where the optimizer can update them piece by piece, with extra bits in its state."""
-
     def __init__(self, context: Context) -> None:
         self._context = context
         self._until_removed = contextlib.ExitStack()
         self._watches_loading = False
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # Whether fp32 values have been loaded into weights that stay in 16 bits, since the last pass.
-        self._has_noted_values = False
+        self._described: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._passes = 0
         # Whether a step has summed more gradients than 16 bits can.
         self._sums_many = False
         # For each DDP wrapper, the dtypes that its reducer is known to be made for.
         self._reduced: dict[nn.Module, list[torch.dtype]] = {}
+        # The update error, if this step has measured it.
+        self._error: float | None = None
 
     @property
     def kept(self) -> list[torch.Tensor]:
@@ -51,59 +55,43 @@ class MasterWeights:
 
     def prepare(self) -> None:
         """Get ready for a checkpoint to be loaded. No dtype changes."""
-        kept = set(map(id, self.kept))
+        kept, gradients = set(self.kept), weakref.proxy(self._context.gradients)
         if kept and not self._watches_loading:
             self._watches_loading, patches = True, contextlib.ExitStack()
-            patches.enter_context(intercepted(nn.Module, "load_state_dict", _loading(weakref.ref(self))))
+            patches.enter_context(saving.noting_loads(lambda weight: gradients.has(weight)))
             self._until_removed.callback(weakref.finalize(self, patches.close))
-        for optimizer in self._context.gradients.optimizers:
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            if any(id(one) in kept and master.may_stay(one) for one in weights):
-                piecewise.install(optimizer)
-            if (
-                optimizer not in self._hooked
-                and family_of(optimizer)
-                and any(_loaded_as(one) in HALVES for one in weights)
-            ):
+        for optimizer in gradients.optimizers:
+            if not kept.isdisjoint(weights_in(optimizer)) and not update.obstacle(optimizer):
+                update.attach(optimizer)
+            has_hooks = hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks") and optimizer not in self._hooked
+            if has_hooks and any(_loaded_as(weight) in HALVES for weight in weights_in(optimizer)):
                 self._hooked.add(optimizer)
-                handle = optimizer.register_load_state_dict_pre_hook(master.before_loading_state, prepend=True)
+                handle = optimizer.register_load_state_dict_pre_hook(upcasting.before_loading_state, prepend=True)
                 self._until_removed.callback(handle.remove)
 
-    def settle(self, is_final: bool) -> bool:
-        """Upcast what cannot stay, and say if there was any. Until it `is_final`, an optimizer may be to come."""
-        context = self._context
-        optimizers, holders = context.gradients.optimizers, self._holders()
-        names = {id(weight): name for name, weight in context.models.named_parameters().items()}
+    def settle(self) -> None:
+        """Upcast what cannot stay in 16 bits."""
+        context, optimizers, kept = self._context, self._context.gradients.optimizers, self.kept
+        names: dict[Any, str] = {weight: name for name, weight in context.models.named_parameters().items()}
+        obstacles = {w: why for one in optimizers if kept and (why := update.obstacle(one)) for w in weights_in(one)}
         reasons = {
-            weight: master.reason_for_fp32(
-                names.get(id(weight), ""), weight, context.config, holders.get(id(weight), ())
-            )
-            or self._obstacle(weight, is_unheld=is_final and id(weight) not in holders)
-            for weight in self.kept
+            weight: reason_for_fp32("" if hasattr(weight, "to_local") else names.get(weight, ""), context.config)
+            or obstacles.get(weight)
+            or self._obstacle(weight)
+            for weight in kept
         }
-        master.upcast(reasons, optimizers)
+        upcasting.upcast(reasons, optimizers)
         self.prepare()
-        updated = {optimizer for weight in self.kept for optimizer in holders.get(id(weight), ())}
-        for optimizer in (one for one in optimizers if one in piecewise.installed and one not in updated):
-            piecewise.installed[optimizer].remove(optimizer)
-        if is_final:
-            master.forget_loaded(self.kept)
+        for optimizer in optimizers:
+            if optimizer in update.attached and not any(weight.dtype in HALVES for weight in weights_in(optimizer)):
+                update.attached[optimizer].detach(optimizer)
         # A run that is resumed sums as it did before.
-        self._sums_many |= any(one.extra_bits and one.gradient is Policy.FP32 for one in context.tuner.plan.storage)
+        self._sums_many |= any(one.gradient is Policy.FP32 is not one.weight for one in context.tuner.plan.storage)
         self._set_gradient_dtypes()
         self._reconnect()
-        return any(reasons.values())
-
-    def has_changed(self) -> bool:
-        """Whether a state has been loaded since the last step. It is in its formats afterwards."""
-        found = ((piecewise.installed.get(one), one) for one in self._context.gradients.optimizers)
-        return sum(update.adopt_state(optimizer) for update, optimizer in found if update is not None) > 0
 
     def count_pass(self, is_first: bool) -> None:
         self._passes = 1 if is_first else self._passes + 1
-        if self._has_noted_values:
-            self._has_noted_values = False
-            master.forget_loaded(self.kept)
 
     def widen_sums(self) -> bool:
         """Before a pass: sum in fp32 if the step has had many. True if the next step must then `settle` again."""
@@ -121,44 +109,63 @@ class MasterWeights:
             )
         return True
 
+    @contextlib.contextmanager
+    def updating(self, optimizer: Optimizer) -> Iterator[None]:
+        """Surrounds `optimizer.step()`."""
+        context, plan = self._context, self._context.tuner.plan
+        if optimizer not in update.attached and any(weight.requires_grad for weight in halves_in(optimizer)):
+            # It has come, or got these weights, since the run was last checked over.
+            self.settle()
+        if optimizer in update.attached:
+            say = functools.partial(context.journal.once, "storage")
+            options = Options(context.config.compile_update, context.from_replicas, say, self._note_figures)
+            with patched(update.attach(optimizer), "options", options):
+                yield
+            if optimizer not in self._described:
+                # Only the first update shows whether the extra bits have room.
+                self._described.add(optimizer)
+                self.describe()
+        # A closure makes the run's first pass, and so fills in the plan, only within the step.
+        elif plan.updates.kept is None if plan.updates else not context.progress.steps:
+            weights = (w for group in optimizer.param_groups if measuring.rate_is_up(group) for w in group["params"])
+            measure = measuring.watch_fp32([(one, upcast_from[one].dtype) for one in weights if one in upcast_from])
+            yield
+            self._note_figures(measure())
+        else:
+            yield
+
+    def close_step(self) -> float | None:
+        """The update error, if this step has measured it."""
+        error, self._error = self._error, None
+        return error
+
     def describe(self) -> None:
         """Put the formats in the plan."""
-        tuner, holders = self._context.tuner, self._holders()
-        names = {id(weight): name for name, weight in self._context.models.named_parameters().items()}
-        weights = [one for one in self._context.gradients.held if one.requires_grad and _loaded_as(one) in HALVES]
-        storage = [_storage(names.get(id(one), "a weight of the loss"), one, holders[id(one)][0]) for one in weights]
+        context, tuner = self._context, self._context.tuner
+        names: dict[Any, str] = {weight: name for name, weight in context.models.named_parameters().items()}
+        holders = {weight: one for one in context.gradients.optimizers for weight in weights_in(one)}
+        weights = [one for one in holders if one.requires_grad and _loaded_as(one) in HALVES]
+        storage = [_storage(names.get(one, "a weight of the loss"), one, holders[one]) for one in weights]
         updates, count = tuner.plan.updates, sum(map(torch.numel, weights))
         if weights and (updates is None or updates.weights != count):
             updates = Updates(_POLICIES[_loaded_as(max(weights, key=torch.numel))], count)
         tuner.plan = dataclasses.replace(tuner.plan, storage=tuple(storage), updates=updates)
 
     def remove(self) -> None:
-        """Beside weights in 16 bits, the upcast ones go back to that dtype: outside autocast, a mix would not run."""
-        context, optimizers = self._context, self._context.gradients.optimizers
         self._until_removed.close()
         self._hooked.clear()
         self._watches_loading = False
-        if not (updated := [optimizer for optimizer in optimizers if optimizer in piecewise.installed]):
-            return
-        for optimizer in updated:
-            piecewise.installed[optimizer].remove(optimizer)
-        stored = {*self.kept, *filter(self._has_bits, context.gradients.held)}
-        for weight in stored:
-            master.convert(weight, weight.data)
-        for model in context.models.roots:
-            if not stored.isdisjoint(model.parameters()):
-                master.undo_upcasts(model, optimizers)
-        self._reconnect()
+        for optimizer in self._context.gradients.optimizers:
+            if optimizer in update.attached:
+                update.attached[optimizer].detach(optimizer)
+        for weight in self._context.gradients.weights:
+            if weight.dtype in HALVES and weight.is_leaf and weight.grad_dtype not in (weight.dtype, None):
+                upcasting.convert(weight, weight.data)
 
-    def _has_bits(self, weight: torch.Tensor) -> bool:
-        return any(BITS_KEY in optimizer.state.get(weight, ()) for optimizer in self._context.gradients.optimizers)
-
-    def _obstacle(self, weight: torch.Tensor, is_unheld: bool) -> str | None:
-        """Why `weight` cannot stay in 16 bits in this run."""
-        context, is_sharded = self._context, hasattr(weight, "to_local")
-        if is_unheld and not is_sharded:
-            return "no optimizer was known to hold them"
-        if weight.dtype is torch.float16 and (context.models.ddp or is_sharded):
+    def _obstacle(self, weight: torch.Tensor) -> str | None:
+        """Why the gradient of `weight` cannot be had in 16 bits in this run."""
+        context = self._context
+        if weight.dtype is torch.float16 and (context.models.ddp or hasattr(weight, "to_local")):
             return "DDP and FSDP would keep their gradients in fp16, where small ones are lost"
         if weight.dtype is torch.float16 and context.tuner.plan.dtype is not Policy.FP16:
             return "their fp16 gradients would need a loss scale"
@@ -166,66 +173,66 @@ class MasterWeights:
             return f"DDP would sum more than {MOST_SUMMED} batches' gradients in 16 bits"
         return None
 
-    def _holders(self) -> dict[int, list[Optimizer]]:
-        holders: dict[int, list[Optimizer]] = {}
-        for optimizer in self._context.gradients.optimizers:
-            for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-                holders.setdefault(id(weight), []).append(optimizer)
-        return holders
-
     def _set_gradient_dtypes(self) -> None:
         """Without its loss scale a gradient is below fp16's range, so those of fp16 weights are kept in bf16."""
         models = self._context.models
-        for weight in () if models.ddp or models.sharded else self._context.gradients.held:
+        for weight in () if models.ddp or models.sharded else self._context.gradients.weights:
             if weight.requires_grad and weight.dtype in HALVES:
-                master.set_gradient_dtype(weight, torch.float32 if self._sums_many else torch.bfloat16)
+                upcasting.set_gradient_dtype(weight, torch.float32 if self._sums_many else torch.bfloat16)
             elif weight.is_leaf and weight.dtype is torch.float32 and weight.grad_dtype in HALVES:
                 # The user has cast it.
-                master.convert(weight, weight.data)
+                upcasting.convert(weight, weight.data)
 
     def _reconnect(self) -> None:
         """A weight whose dtype changes loses DDP's hook, without a word, and ranks would no longer share gradients."""
         for wrapper in self._context.models.ddp:
             weights = list(wrapper.parameters())
             dtypes = [weight.dtype for weight in weights]
-            if self._reduced.get(wrapper) != dtypes and any(weight in master.upcast_from for weight in weights):
+            if self._reduced.get(wrapper) != dtypes and any(weight in upcast_from for weight in weights):
                 rebuild_reducer(wrapper)
             self._reduced[wrapper] = dtypes
 
-    def _before_loading(self, module: nn.Module, state: Mapping[str, Any]) -> None:
-        gradients = self._context.gradients
-        found = [(weight, values) for weight, values in master.unrounded_in(module, state) if gradients.has(weight)]
-        if any(self._has_bits(weight) for weight, _ in found):
-            # In mid-run, this is an average that is swapped in, unless an optimizer's fp32 state follows.
-            self._has_noted_values = True
-            master.note_loaded(found)
-        else:
-            master.upcast({weight: master.loaded_reason(weight) for weight, _ in found}, gradients.optimizers)
+    def _note_figures(self, figures: Figures) -> None:
+        context, journal, before = self._context, self._context.journal, self._context.tuner.plan
+        plan, tolerance = before, context.config.tolerance
+        if figures.kept is not None and plan.updates is not None:
+            plan = dataclasses.replace(plan, updates=dataclasses.replace(plan.updates, kept=round(figures.kept, 4)))
+        if figures.error is not None and tolerance is not None:
+            plan, self._error = dataclasses.replace(plan, update_error=figures.error), figures.error
+            message = f"the update error against fp32 is {percent(figures.error)}."
+            journal.record("update", message=message, error=figures.error)
+            if figures.error > tolerance + figures.noise:
+                advice = f"{message} Rounding does not explain that. If memory allows, set storage to fp32."
+                journal.once("inexact", advice, logging.WARNING, key="update error")
+        context.tuner.plan = plan
+        # In warm-up, the summary is still to come.
+        if plan is not before and not context.progress.warmup_left:
+            journal.save_plan(plan)
+            if _loses_updates(plan.updates) and not _loses_updates(before.updates) and plan.verdict:
+                journal.say(f"step {journal.step}: {plan.verdict}")
 
 
-def _loading(reference: Callable[[], MasterWeights | None]) -> Callable[..., Any]:
-    """Weights that are given fp32 values are upcast first. So a run that stored them in fp32 resumes whole."""
+def upcast_early(model: nn.Module, optimizers: Iterable[Any], config: AutoPrecConfig, of_all: str = "") -> None:
+    """Before a library wraps `model`: upcast what is sure to be, or with a reason `of_all`, every trainable weight."""
+    weights = ((name, weight) for name, weight in model.named_parameters() if not hasattr(weight, "to_local"))
+    reasons = {weight: reason_for_fp32(name, config) or of_all for name, weight in weights}
+    upcasting.upcast(reasons, list(map(unwrapped, optimizers)))
 
-    def load(stock: Callable[..., Any], module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if (owner := reference()) is not None and isinstance(state_dict, Mapping):
-            owner._before_loading(module, state_dict)
-        return stock(module, state_dict, *args, **kwargs)
 
-    return load
+def _loses_updates(updates: Updates | None) -> bool:
+    return updates is not None and updates.kept is not None and updates.kept < ENOUGH_KEPT
 
 
 def _loaded_as(weight: torch.Tensor) -> torch.dtype:
-    return master.upcast_from[weight].dtype if weight in master.upcast_from else weight.dtype
+    return upcast_from[weight].dtype if weight in upcast_from else weight.dtype
 
 
 def _storage(name: str, weight: torch.Tensor, optimizer: Optimizer) -> Storage:
-    family = family_of(optimizer)
-    own = "own" if family is None or family.quantized else None
+    state = family_of(optimizer).state
     if weight.dtype not in HALVES:
-        reason = master.upcast_from[weight].reason
-        return Storage(name, weight.numel(), Policy.FP32, 0, Policy.FP32, own or "fp32", reason)
-    is_sharded, gradient = hasattr(weight, "to_local"), _POLICIES[weight.grad_dtype or weight.dtype]
-    state = optimizer.state.get(weight, {})
-    width, moments = 16 if is_sharded else width_of(state), "int8, bf16" if state.get(PACKS_KEY, 0) > 0 else "bf16"
-    reason = "it is sharded" if is_sharded else _WIDTHS[width]
-    return Storage(name, weight.numel(), _POLICIES[weight.dtype], width, gradient, own or moments, reason)
+        state = "fp32" if state == "bf16" else state
+        return Storage(name, weight.numel(), Policy.FP32, 0, Policy.FP32, state, upcast_from[weight].reason)
+    bits = update.attached[optimizer].bits.of(weight) if optimizer in update.attached else None
+    width = 0 if bits and not bits.width else 8 if weight.numel() >= LEAST_LARGE else 16
+    gradient = _POLICIES[weight.grad_dtype or weight.dtype]
+    return Storage(name, weight.numel(), _POLICIES[weight.dtype], width, gradient, state, _WIDTHS[width])

@@ -5,13 +5,12 @@ import copy
 import cases
 import pytest
 import torch
-import transformers as tf
+from one_weight import exact, share
 from support import same_weights, trained, weights
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime.extra_bits import exact
-from autoprec.runtime.stored_weight import BITS_KEY
+from autoprec.weights.saving import BITS_KEY
 
 BF16 = {"dtype": "bf16"}
 
@@ -83,7 +82,7 @@ def test_an_optimizer_with_scalars_in_its_state_resumes_exactly(kind):
         loading.load_state_dict(copy.deepcopy(saved.state_dict()))
     for model, _, engine in (first, second):
         steps(engine, model, range(2, 4))
-    assert torch.equal(*(optimizer.state[model[0].weight][BITS_KEY] for model, optimizer, _ in (first, second)))
+    assert torch.equal(*(exact(optimizer, model[0].weight) for model, optimizer, _ in (first, second)))
 
 
 def test_fp32_storage_takes_in_the_extra_bits_of_a_checkpoint():
@@ -93,7 +92,7 @@ def test_fp32_storage_takes_in_the_extra_bits_of_a_checkpoint():
     AutoPrec(other, resumed, {**BF16, "storage": "fp32"})
     other.load_state_dict(model.state_dict())
     resumed.load_state_dict(saved := optimizer.state_dict())
-    assert torch.equal(other[0].weight, exact(model[0].weight.detach()))
+    assert torch.equal(other[0].weight, exact(optimizer, model[0].weight).float())
     assert not torch.equal(other[0].weight, model[0].weight.float())
     assert BITS_KEY not in resumed.state[other[0].weight]
     assert BITS_KEY in saved["state"][0]
@@ -151,11 +150,61 @@ def test_an_fp16_weight_that_is_unfrozen_in_place_of_another_keeps_its_small_gra
     assert (found[1] - found[0]).norm() < 0.02 * found[0].norm()
 
 
-def test_centred_rmsprop_gets_fp32_weights():
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda weights: torch.optim.RMSprop(weights, 1e-6, alpha=0.9, centered=True), torch.bfloat16),
+        (lambda weights: torch.optim.LBFGS(weights, 1e-3, max_iter=1), torch.float32),
+    ],
+)
+def test_only_an_optimizer_that_cannot_be_given_copies_has_its_weights_upcast(make, dtype):
     model = mlp()
-    engine = AutoPrec(model, torch.optim.RMSprop(model.parameters(), 1e-5, alpha=0.9, centered=True), BF16)
-    steps(engine, model, [0] * 60)
-    assert all(weight.dtype is torch.float32 and weight.isfinite().all() for weight in model.parameters())
+    engine = AutoPrec(model, make(model.parameters()), BF16)
+    engine.backward(lambda: loss(model, 0))
+    assert {weight.dtype for weight in model.parameters()} == {dtype}
+    assert ("LBFGS, as it is set up, cannot be given fp32 copies" in str(engine.plan)) == (dtype is torch.float32)
+
+
+def test_weights_that_no_optimizer_holds_keep_their_dtype():
+    model = mlp()
+    steps(AutoPrec(model, torch.optim.AdamW(model[3].parameters()), BF16), model, range(2))
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+
+
+def convolutions(dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 32, 3))
+    return model.bfloat16().to(dtype, memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    "config", [BF16, {**BF16, "overrides": {"0": "fp32"}}, {**BF16, "overrides": {"1": "fp32"}}, {"dtype": "fp16"}]
+)
+def test_convolutions_and_batch_norms_keep_their_dtype_and_layout(config, device):
+    inputs, found = torch.randn(4, 32, 8, 8).bfloat16().to(device), {}
+    for name in ("fp32", "stock", "autoprec"):
+        model = convolutions(torch.float32 if name == "fp32" else torch.bfloat16).to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), 3e-6)
+        engine = AutoPrec(model, optimizer, config) if name == "autoprec" else None
+
+        def loss(model=model):
+            return (model(inputs.to(model[0].weight.dtype)).float() - inputs[..., :4, :4]).square().mean()
+
+        for _ in range(6):
+            engine.backward(loss) if engine else loss().backward()
+            engine.step() if engine else (optimizer.step(), optimizer.zero_grad())
+        found[name] = (
+            model[3].weight.detach().cpu() - convolutions(torch.float32)[3].weight.detach(),
+            model[1].running_var,
+        )
+    plain = convolutions().state_dict()
+    assert [(x.dtype, x.stride()) for x in model.state_dict().values()] == [
+        (x.dtype, x.stride()) for x in plain.values()
+    ]
+    assert share(found["stock"][0], found["fp32"][0]) < 0.2
+    assert share(found["autoprec"][0], found["fp32"][0]) == pytest.approx(1, abs=0.08)
+    assert torch.allclose(found["autoprec"][1].float(), found["fp32"][1], rtol=0.04)
+    assert engine.plan.gradient_error < 0.05
 
 
 OPTIMIZERS = {
@@ -181,13 +230,3 @@ def test_training_goes_on_after_remove(name, dtype):
     before = loss(model, 0)
     stock_steps(optimizers, model.requires_grad_(True), [0] * 3)
     assert loss(model, 0) < before
-
-
-def test_a_model_whose_first_weight_is_small_is_saved_as_a_16_bit_one(tmp_path):
-    model = cases.causal(hidden_size=128, intermediate_size=128, num_hidden_layers=1).bfloat16()
-    engine = AutoPrec(model, torch.optim.AdamW(model.parameters()), BF16)
-    assert next(model.parameters()).dtype is torch.float32
-    model.save_pretrained(tmp_path)
-    assert tf.AutoModelForCausalLM.from_pretrained(tmp_path).dtype is torch.bfloat16
-    engine.remove()
-    assert model.float().dtype is torch.float32

@@ -46,6 +46,7 @@ def install() -> None:
         "max_memory_reserved": lambda device=None: library.peak_bytes(_index(device)),
         "reset_peak_memory_stats": lambda device=None: library.reset_peak(_index(device)),
         "mem_get_info": _free_and_total_memory,
+        "get_per_process_memory_fraction": lambda device=None: 1.0,
         "empty_cache": _do_nothing,
         "synchronize": _do_nothing,
         "set_sync_debug_mode": lambda mode: library.set_sync_debug_mode(_SYNC_DEBUG_MODES.get(mode, mode)),

@@ -17,9 +17,9 @@ from torch import nn
 from autoprec._compat.features import Feature, lacking
 from autoprec.config import AutoPrecConfig
 from autoprec.integrations import unmanaged
-from autoprec.runtime import master, registry
+from autoprec.runtime import registry
 from autoprec.runtime.trees import unwrap
-from autoprec.session.session import Session
+from autoprec.session.session import Session, upcast_early
 
 # Stock upcasts them too, under mixed precision.
 _SHARDED_IN_FP32 = "accelerate shards its weights in fp32"
@@ -123,7 +123,7 @@ class ManagedAccelerator(Accelerator):
         with contextlib.ExitStack() as stack:
             for model in (one for one in args if isinstance(one, nn.Module)):
                 shards = self.distributed_type == DistributedType.FSDP and self.is_fsdp2
-                master.upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * shards)
+                upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * shards)
                 if shards:
                     stack.enter_context(_ties_kept(model))
             return super().prepare(*args, **kwargs)

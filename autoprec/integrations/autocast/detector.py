@@ -7,6 +7,7 @@ imports the rest of autoprec only when a model is called or an optimizer steps.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import sys
@@ -75,6 +76,14 @@ class LoopDetector:
 
     # Optimizers.
 
+    @functools.cached_property
+    def _updates(self) -> Any:
+        from autoprec.integrations.autocast.plain_updates import PlainUpdates
+
+        updates = PlainUpdates()
+        self._script.patches.callback(updates.end)
+        return updates
+
     def _made(self, stock: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         self._script.add(optimizer)
@@ -109,9 +118,10 @@ class LoopDetector:
 
     def _loaded(self, stock: Callable[..., None], optimizer: Optimizer, state_dict: Any) -> None:
         if STATE_KEY in state_dict:
-            from autoprec.runtime import master
+            from autoprec.weights.upcasting import before_loading_state
 
-            master.before_resuming(optimizer, state_dict := dict(state_dict))
+            before_loading_state(optimizer, state_dict := dict(state_dict))
+        self._updates.serve(optimizer)
         stock(optimizer, state_dict)
         if STATE_KEY in state_dict:
             self._script.add(optimizer, state_dict[STATE_KEY])
@@ -119,22 +129,28 @@ class LoopDetector:
     def _weights_loaded(
         self, stock: Callable[..., Any], module: nn.Module, state_dict: Any, *args: Any, **kw: Any
     ) -> Any:
-        from autoprec.runtime import master
+        from autoprec.weights.saving import note_loaded
 
         result = stock(module, state_dict, *args, **kw)
-        master.note_loaded((weight, values.cpu()) for weight, values in master.unrounded_in(module, state_dict))
+        note_loaded(module, state_dict)
         return result
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or not any(map(callable, (*args[1:], *kwargs.values()))):
+        from autoprec.weights.optimizers import is_twin
+
+        if torch.compiler.is_compiling() or is_twin(optimizer):
             return
-        if optimizer in self._script.optimizers and torch.is_grad_enabled():
+        self._updates.serve(optimizer)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if has_closure and optimizer in self._script.optimizers and torch.is_grad_enabled():
             self._script.optimizers[
                 optimizer
             ].obstacle = "it steps through a closure, and so would use gradients before they can be checked"
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
+        from autoprec.weights.optimizers import is_twin
+
+        if torch.compiler.is_compiling() or is_twin(optimizer):
             return
         if optimizer not in self._script.optimizers:
             self._script.add(optimizer)
@@ -158,10 +174,13 @@ class LoopDetector:
         cause = (self._finder and info.obstacle) or self._why_no_autocast(optimizer)
         dtypes = {weight.dtype for weight in weights_of(optimizer).values() if weight.requires_grad}
         formats = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
-        message = (
-            f"autoprec: this {type(optimizer).__name__} trains its {formats} weights as the script is written, "
-            f"without autoprec: {cause}."
-        )
+        subject, obstacle = f"autoprec: this {type(optimizer).__name__}", self._updates.obstacles.get(optimizer, "")
+        message = f"{subject} trains its {formats} weights as the script is written, without autoprec: {cause}."
+        if obstacle is None:
+            kept = f"{subject} keeps extra bits of its {formats} weights, so that small updates are not lost."
+            message = f"{kept} The passes run as the script is written, and are not checked: {cause}."
+        elif obstacle:
+            message += f" Small updates are lost, since {obstacle}."
         if message not in self._said and Ranks(torch.device("cpu")).is_first:
             self._said.add(message)
             logger.warning(message)

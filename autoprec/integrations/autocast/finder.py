@@ -102,9 +102,7 @@ class LoopFinder:
     def _state_for_a_copy(self, stock: Callable[[nn.Module], dict[str, Any]], module: nn.Module) -> dict[str, Any]:
         """A copy or a pickle that the script makes, of its best model say, is the one that it would get in stock."""
         state, loop = stock(module), self._script.loop
-        # A model with weights in two dtypes runs only under the autocast of its regions.
-        is_mixed = loop is not None and len({one.weight for one in loop.session.plan.storage}) > 1
-        if loop is not None and not is_mixed and any(map(loop.session.status.has, module.modules())):
+        if loop is not None and any(map(loop.session.status.has, module.modules())):
             for name in [name for name, value in state.items() if isinstance(value, Wrapper)]:
                 value = state.pop(name)
                 while isinstance(value, Wrapper) and value.slot == name:

@@ -1,4 +1,4 @@
-"""Trainable parameters are fp32, and frozen ones stay as they were."""
+"""Adapters are upcast to fp32, and all other weights stay as they were."""
 
 import cases
 import peft
@@ -8,7 +8,8 @@ import transformers as tf
 from support import engine_for, in_fp32, logged, loss_of, same_weights, trained, trainer_for, weights
 
 from autoprec import AutoPrec, AutoPrecError
-from autoprec.runtime import master
+from autoprec.planning.names import is_adapter
+from autoprec.weights import upcasting
 from benchmarks.curves import StockTrainer
 
 BATCH = cases.batch()
@@ -41,8 +42,8 @@ def test_fp16_trainable_weights_train(method, tmp_path, device):
         trained(model(), DATA, tmp_path, StockTrainer, device=device)
     trainer = trained(model(), DATA, tmp_path, device=device)
     assert logged(trainer) == pytest.approx(logged(in_fp32(model(), DATA, tmp_path, device=device)), rel=0.002)
-    assert dtypes(trainer.model, True) == {torch.float32}
-    assert dtypes(trainer.model, False) <= {torch.float16}
+    for name, weight in trainer.model.named_parameters():
+        assert weight.dtype is (torch.float32 if is_adapter(name) else torch.float16)
 
 
 def test_full_eval_does_not_round_the_master_weights(tmp_path):
@@ -55,15 +56,6 @@ def test_full_eval_does_not_round_the_master_weights(tmp_path):
     assert same_weights(weights(trainer.model), weights(cases.causal()))
     trainer.train()
     assert logged(trainer)[-1] < logged(trainer)[0]
-
-
-def test_small_updates_reach_bf16_weights(tmp_path):
-    def unmoved(trainer):
-        return float((trainer.model.lm_head.weight == cases.causal().bfloat16().lm_head.weight).float().mean())
-
-    settings = {"learning_rate": 1e-5, "fp16": False, "bf16": True}
-    assert unmoved(trained(cases.causal().bfloat16(), DATA, tmp_path, tf.Trainer, **settings)) > 0.5
-    assert unmoved(trained(cases.causal().bfloat16(), DATA, tmp_path, **settings)) == 0
 
 
 def test_fp16_whisper_generates_from_fp32_features(device):
@@ -90,7 +82,7 @@ def test_identity_ties_and_optimizer_state_survive_a_cast_in_mid_run(device):
     loss_of(model, BATCH).backward()
     optimizer.step()
     optimizer.zero_grad()
-    engine = AutoPrec(model, optimizer, {"dtype": "fp16", "warmup_steps": 1})
+    engine = AutoPrec(model, optimizer, {"dtype": "fp16", "warmup_steps": 1, "storage": "fp32"})
     for _ in range(2):
         engine.backward(lambda: loss_of(model, BATCH))
         assert engine.step()
@@ -102,10 +94,10 @@ def test_identity_ties_and_optimizer_state_survive_a_cast_in_mid_run(device):
 
 
 def test_an_upcast_that_cannot_fit_is_refused_with_its_sizes(monkeypatch):
-    monkeypatch.setattr(master, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(upcasting, "free_memory", lambda device: 1000)
     model = cases.causal().half()
     with pytest.raises(AutoPrecError, match=r"24,736 trainable parameters.*0\.05 MiB to 0\.09 MiB"):
-        engine_for(model)
+        engine_for(model, storage="fp32")
     assert dtypes(model, True) == {torch.float16}
 
 
@@ -121,8 +113,7 @@ def test_qlora_learns_with_evaluation_and_a_short_window(bits, optimizer, tmp_pa
     losses = logged(trainer, "eval_loss")
     assert len(losses) == 4
     assert losses == sorted(set(losses), reverse=True)
-    assert dtypes(model, True) == {torch.float32}
-    assert torch.float32 not in dtypes(model, False)
+    assert all((weight.dtype is torch.float32) == is_adapter(name) for name, weight in model.named_parameters())
 
 
 def test_evaluation_does_not_repack_4bit_weights(tmp_path):
