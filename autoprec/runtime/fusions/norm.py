@@ -62,7 +62,7 @@ def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, *
     pair, shape = (inputs.dtype, weight.dtype), weight.shape
     if pair not in dtypes or inputs.shape[-1:] != shape or not inputs.numel() or hasattr(weight, "to_local"):
         return region.call_inner(*args)
-    result = inputs.dtype if region.spec.keeps_dtype and inputs.dtype in HALVES else dtypes[pair]
+    result = dtypes[pair]
     common = torch.promote_types(inputs.dtype, result)
     # Autocast would upcast the input first.
     with without_autocast():
