@@ -24,6 +24,8 @@ _KINDS = {
     "gradient source": "tuning.audit:_GradientSource",
     "plan saver": "storage.plan_saving:PlanSaver",
     "saved plan": "storage.plan_saving:_SavedPlan",
+    "merger": "weights.merging:Merger",
+    "unmerger": "weights.merging:Unmerger",
     "protection": "integrations.protect.protection:Protection",
     "protected guard": "integrations.protect.guards:ProtectedGuard",
     "move hook": "integrations.protect.guards:MoveHook",

@@ -14,6 +14,7 @@ from autoprec.errors import AutoPrecError
 from autoprec.planning.plan import Plan
 from autoprec.runtime.trees import device_of
 from autoprec.session.session import Batch, Role, Session
+from autoprec.weights import merging
 
 
 class AutoPrec:
@@ -116,6 +117,8 @@ class AutoPrec:
     def remove(self) -> None:
         """Take the plan off the model. Upcast weights stay in fp32."""
         self._session.remove()
+        for model in self._session.status.models:
+            merging.remove(model)
 
 
 def engine_over(session: Session) -> AutoPrec:

@@ -27,6 +27,7 @@ from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
 from autoprec.tuning.placement import Placement
 from autoprec.tuning.verifier import Verifier
+from autoprec.weights import merging
 
 
 class Installation:
@@ -79,6 +80,9 @@ class Installation:
         self.masters.prepare()
         for model in models.all:
             upcast_statistics(model)
+        # A model is merged after its run, so this outlasts `remove`.
+        for model in models.all if training else ():
+            merging.install(model)
         self._auxiliaries.refresh()
         self.place(context.tuner.plan, training)
         self.apply(with_fusions=not in_step)

@@ -60,6 +60,7 @@ def enable_here() -> None:
         "accelerate.accelerator": lambda module: _constructed_as(module.Accelerator, _accelerator_class),
         "lightning.pytorch.trainer.connectors.accelerator_connector": _lightning,
         "pytorch_lightning.trainer.connectors.accelerator_connector": _lightning,
+        "peft.tuners.tuners_utils": _merges,
     }
     patches.enter_context(
         when_imported(dict.fromkeys(patchers, lambda module: patches.enter_context(patchers[module.__name__](module))))
@@ -157,6 +158,12 @@ def _lightning(module: ModuleType) -> contextlib.AbstractContextManager[None]:
         return precision_for(connector) or stock(connector)
 
     return intercepted(module._AcceleratorConnector, "_check_and_init_precision", choose)
+
+
+def _merges(module: ModuleType) -> contextlib.AbstractContextManager[None]:
+    from autoprec.weights.merging import installed_on_class
+
+    return installed_on_class(module.BaseTuner)
 
 
 def _plain_loops(torch: ModuleType) -> contextlib.AbstractContextManager[Any]:
