@@ -31,8 +31,8 @@ _NOT_PLAIN = (
     "of the adapter, and unmerging does not restore them. Save the adapter, and run `autoprec merge FOLDER --out DIR`."
 )
 _NO_ROOM = (
-    "there is no host memory for a copy of the frozen weights, so merge_adapter() rounds to nearest, and each merge "
-    "and unmerge changes some of them for good. Where possible, use the adapter unmerged."
+    "the frozen weights are offloaded, or there is no host memory for a copy, so merge_adapter() rounds to nearest. "
+    "Each merge and unmerge changes some of them for good. Where possible, use the adapter unmerged."
 )
 _patched_classes: list[type] = []
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -164,7 +164,8 @@ def _copy_frozen_weights(layers: list[Any]) -> dict[Any, torch.Tensor] | None:
     frozen = [weight for weight in weights if not (weight.requires_grad or weight in copies)]
     # Each process on this machine makes its own.
     needed = sum(weight.nbytes for weight in frozen) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if needed > psutil.virtual_memory().available / 2:
+    is_offloaded = any(weight.is_meta for layer in layers for weight in layer.parameters())
+    if is_offloaded or needed > psutil.virtual_memory().available / 2:
         return None
     return copies | {weight: weight.detach().to("cpu", copy=True) for weight in frozen}
 
