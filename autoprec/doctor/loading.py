@@ -15,7 +15,7 @@ from autoprec.doctor.inference import cast_weights, compute_in
 from autoprec.doctor.source import Source
 from autoprec.errors import AutoPrecError
 from autoprec.recipe.models import load_model
-from autoprec.runtime.linear import is_quantized, keep_trainable_layout
+from autoprec.runtime.linear import is_quantized, keep_trainable_layout, linear_kind, weight_of
 
 CPU = torch.device("cpu")
 
@@ -56,11 +56,25 @@ def load_trainable(source: Source, model_class: str, device: torch.device) -> An
 
 def load_unpacked(source: Source, model_class: str) -> Any:
     """On the CPU, with every weight in fp32. An adapter is attached, and `merged` removes it."""
-    model = _load_base(source, model_class, CPU)
-    if source.quantization:
-        note("unpacking the quantized weights")
-        model = model.dequantize(torch.float32)
+    model = unpack(_load_base(source, model_class, CPU), torch.float32)
     return _with_adapter(model, source.adapter, is_trainable=False).eval() if source.adapter else model
+
+
+def unpack(model: Any, dtype: torch.dtype) -> Any:
+    """Dequantize it. transformers' own way keeps every packed weight to the end, and transposes GPT-2's layers."""
+    if not getattr(model, "is_quantized", False):
+        return model
+    note("unpacking the quantized weights")
+    for name in [name for name, layer in model.named_modules() if is_quantized(layer)]:
+        packed = model.get_submodule(name)
+        weight = weight_of(packed, str(linear_kind(packed)))().to(dtype)
+        weight = weight.t().contiguous() if packed.source_cls is transformers.Conv1D else weight
+        with torch.device("meta"):
+            plain = packed.source_cls(*reversed(weight.shape))
+        plain.weight, plain.bias = nn.Parameter(weight), packed.bias
+        model.set_submodule(name, plain)
+    model.hf_quantizer.remove_quantization_config(model)
+    return model
 
 
 def merged(model: Any) -> Any:
@@ -72,9 +86,18 @@ def merged(model: Any) -> Any:
             "both and call autoprec.protect(model)."
         )
     note("merging the adapter")
-    _untie_if_adapted(model.get_base_model())
+    tied = getattr(model.config, "tie_word_embeddings", False)
+    # An adapter on one of two tied layers would otherwise be merged into both.
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if tied else ():
+        if "base_layer" in getattr(layer, "_modules", ()):
+            base = layer.get_base_layer()
+            base.weight = nn.Parameter(base.weight.detach().clone(), requires_grad=False)
     with explained("cannot merge the adapter"):
-        return model.merge_and_unload()
+        model = model.merge_and_unload()
+    head = model.get_output_embeddings() if tied else None
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
 
 
 def _load_base(source: Source, model_class: str, device: torch.device) -> Any:
@@ -96,19 +119,3 @@ def _with_adapter(model: Any, adapter: str, is_trainable: bool) -> Any:
 
     with explained(f"cannot load the adapter {adapter}"):
         return peft.PeftModel.from_pretrained(model, adapter, is_trainable=is_trainable, torch_device=str(model.device))
-
-
-def _untie_if_adapted(model: Any) -> None:
-    """An adapter on one of two tied layers would otherwise be merged into both."""
-    import peft
-
-    tied = getattr(model.config, "tie_word_embeddings", False)
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()] if tied else []
-    wrappers = (peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.AuxiliaryTrainingWrapper)
-    if not any(isinstance(layer, wrappers) for layer in layers):
-        return
-    for layer in layers:
-        if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
-            base = layer.get_base_layer()
-            base.weight = nn.Parameter(base.weight.detach().clone(), requires_grad=False)
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -14,10 +14,11 @@ from autoprec.console import explained, note
 from autoprec.data.sources import is_hub_name
 from autoprec.errors import AutoPrecError
 from autoprec.files import read_json, read_yaml
+from autoprec.recipe.fields import fit_fields
 from autoprec.recipe.model_swap import LABELS_FILE
 from autoprec.recipe.models import load_model_config
 from autoprec.recipe.run_folder import is_unfinished
-from autoprec.recipe.schema import ModelSection
+from autoprec.recipe.schema import ModelSection, QuantizationSection
 
 _CONFIG, _ADAPTER_CONFIG, _RECIPE = "config.json", "adapter_config.json", "autoprec_recipe.yaml"
 _HEADS = {
@@ -47,6 +48,12 @@ class Source:
     @property
     def quantization(self) -> dict[str, Any]:
         return dict(getattr(self.config, "quantization_config", None) or {})
+
+    @property
+    def quantization_in_recipe(self) -> QuantizationSection | None:
+        """How `autoprec train` quantized the base as it loaded it. PEFT does not record that."""
+        section = _recipe_section(str(self.adapter), "quantization")
+        return QuantizationSection(**fit_fields(section, QuantizationSection, "quantization")) if section else None
 
     def holder_of(self, *files: str) -> ModelSection:
         """The adapter's folder if it has one of these files, as a run's has its tokenizer. Otherwise the base."""
@@ -103,7 +110,9 @@ def _adapted(name: str, place: str, settings: Any) -> Source:
     base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
     if not isinstance(base, str) or not base:
         raise AutoPrecError(f"the adapter {place} names no base model. Set base_model_name_or_path in its config.")
-    section = ModelSection(base, settings.get("revision") or _revision_in_recipe(place))
+    # PEFT does not record which revision of the base model it was given.
+    revision = settings.get("revision") or _recipe_section(place, "model").get("revision")
+    section = ModelSection(base, str(revision) if revision else None)
     try:
         config = load_model_config(section)
     except AutoPrecError as error:
@@ -126,11 +135,10 @@ def _run_file(place: str, name: str) -> Path | None:
     return next((each / name for each in folders if (each / name).is_file()), None)
 
 
-def _revision_in_recipe(place: str) -> str | None:
-    """PEFT does not record which revision of the base model it was given."""
+def _recipe_section(place: str, name: str) -> dict[str, Any]:
     file = _run_file(place, _RECIPE)
-    model = read_yaml(file, "recipe").get("model") if file else None
-    return str(model["revision"]) if isinstance(model, dict) and model.get("revision") else None
+    section = read_yaml(file, "recipe").get(name) if file else None
+    return section if isinstance(section, dict) else {}
 
 
 def _set_labels(config: Any, place: str) -> None:

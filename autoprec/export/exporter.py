@@ -66,7 +66,8 @@ def export_model(
     folding, model_class = fold_model(model, seen), type(model)
     note("saving")
     with explained("cannot save the model"):
-        _save(model, folder)
+        _narrow(model)
+        save_model(model, folder)
     original = weakref.ref(model)
     del model
     if original() is not None:
@@ -83,8 +84,7 @@ def export_model(
     return outcome
 
 
-def _save(model: Any, folder: Path) -> None:
-    _narrow(model)
+def save_model(model: Any, folder: Path) -> None:
     generation = getattr(model, "generation_config", None)
     if generation is not None:
         # Many published settings load and work, yet fail the stricter check that saving makes.

@@ -21,7 +21,7 @@ def check_folder(out: Path, overwrite: bool, sources: Sequence[str]) -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise AutoPrecError(f"cannot write to {out}: {existing} is not a writable folder. Pass another --out.")
     if any(os.path.isdir(source) and Path(source).resolve() == out.resolve() for source in sources):
-        raise AutoPrecError(f"the export would replace the model that it is made from, in {out}. Pass another --out.")
+        raise AutoPrecError(f"the result would replace the model that it is made from, in {out}. Pass another --out.")
     found = sorted(path.name for path in out.iterdir() if not DRAFT.fullmatch(path.name)) if out.is_dir() else []
     if found and not overwrite:
         raise AutoPrecError(

@@ -43,10 +43,10 @@ def run_export(name: str, out: Path, data: UserData | None, overwrite: bool) -> 
     batches = inputs.for_checks(seen)
     if inputs.kind.media is None:
         batches.append(_scrambled(max(batches, key=lambda batch: batch["input_ids"].shape[1]), inputs))
-    _share_padding(inputs)
+    share_padding(inputs)
     held_out = inputs.for_checks(unseen)
     with draft_of(out) as draft, explained(f"cannot export {name}"):
-        _save_preprocessing(inputs, draft)
+        save_preprocessing(inputs, draft)
         outcome = export_model(functools.partial(load_unpacked, source, model_class), batches, held_out, draft, merged)
         # Minutes have passed, and something else may have written there.
         check_folder(out, overwrite, [])
@@ -75,14 +75,14 @@ def _scrambled(batch: Batch, inputs: Inputs) -> Batch:
     return scrambled
 
 
-def _share_padding(inputs: Inputs) -> None:
+def share_padding(inputs: Inputs) -> None:
     """A decoder that classifies finds each row's last token by the padding, which an adapter's base may not know."""
     text, tokenizer = inputs.source.config.get_text_config(), inputs.feeder.tokenizer
     if "SequenceClassification" in str(inputs.source.saved_class) and tokenizer and text.pad_token_id is None:
         text.pad_token_id = tokenizer.pad_token_id
 
 
-def _save_preprocessing(inputs: Inputs, folder: Path) -> None:
+def save_preprocessing(inputs: Inputs, folder: Path) -> None:
     """Loaded afresh, since those that make the batches have had their settings changed."""
     source, feeder = inputs.source, inputs.feeder
     holders = [
