@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from importlib import metadata
 
 import autoprec
-from autoprec.cli import doctor, export, report, run, train
+from autoprec.cli import doctor, export, merge, report, run, train
 from autoprec.errors import AutoPrecError, did_you_mean
 
-COMMANDS = {"train": train, "run": run, "doctor": doctor, "export": export, "report": report}
+COMMANDS = {"train": train, "run": run, "doctor": doctor, "export": export, "merge": merge, "report": report}
 
 # Libraries written in Rust or C++ pass on only the system's words, and torch.save not even those.
 _NO_ROOM = (
