@@ -302,7 +302,7 @@ def test_it_holds_after_lightning_has_taken_the_plan_off():
 
 
 def test_the_merged_model_runs_under_the_plan_and_its_fusions():
-    model, batch = cases.lora(cases.mt5().half()), cases.batch()
+    model, batch = cases.lora(cases.gemma3().half()), cases.batch()
     exact, stock = copy.deepcopy(model).float().eval()(**batch).logits, copy.deepcopy(model).merge_and_unload().eval()
     engine = AutoPrec(model, torch.optim.SGD(model.parameters(), lr=0), {"dtype": "fp16", "warmup_steps": 1})
     for _ in range(2):
