@@ -281,7 +281,7 @@ def test_under_enable_it_holds_for_every_model_until_disable():
     assert kept(adapted()) < 0.5
 
 
-def test_it_holds_after_lightning_has_taken_the_plan_off():
+def test_it_holds_after_lightning_has_taken_the_plan_off(tmp_path):
     lightning = pytest.importorskip("lightning")
 
     class Module(lightning.LightningModule):
@@ -294,7 +294,7 @@ def test_it_holds_after_lightning_has_taken_the_plan_off():
     module, plugin = Module(), autoprec.AutoPrecPrecision("bf16-mixed")
     module.model = adapted()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(plugins=[plugin], accelerator="cpu", max_epochs=1, **quiet)
+    trainer = lightning.Trainer(plugins=[plugin], accelerator="cpu", max_epochs=1, default_root_dir=tmp_path, **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(torch.randn(4, 256), batch_size=4))
     assert is_unbiased(module.model)
     plugin.autoprec.remove()
