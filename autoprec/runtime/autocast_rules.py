@@ -11,9 +11,9 @@ import torch
 from autoprec._compat.torch_private import has_kernel, operator_names
 from autoprec.runtime.tensors import HALVES, cast
 
-# CUDA's lists in ATen/autocast_mode.h, less the operations that a CPU already treats alike.
+# CUDA's lists in ATen/autocast_mode.h, less `NORMS` and the operations that a CPU already treats alike.
 IN_FP32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
-    pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm cosine_similarity
+    pow.Tensor_Tensor pow.Scalar softplus native_layer_norm rms_norm cosine_similarity
     dist pdist renorm logsumexp upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d norm.Scalar norm.ScalarOpt_dim
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d _upsample_bilinear2d_aa
@@ -23,6 +23,8 @@ IN_FP32_UNLESS_TYPED = """softmax.int log_softmax.int cumprod cumsum sum sum.dim
 IN_FAST_FORMAT = """einsum mv addmv addr convolution _convolution chain_matmul linalg_multi_dot gru_cell lstm_cell
     rnn_tanh_cell rnn_relu_cell"""
 IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot index_put tensordot scatter_add grid_sampler"
+# These have a rule in bf16 too. Both formats can be rehearsed at once, and an operator takes only one kernel.
+NORMS = "layer_norm group_norm"
 # CUDA has no rule for these, and the CPU's raises on a mix of fp16 and bf16.
 WITHOUT_RULE = "cat stack index_copy"
 # CUDA has no rule for these either, and has fp16 kernels that a CPU lacks.
@@ -56,9 +58,8 @@ def cuda_rules(library: torch.library.Library) -> None:
         library.impl(operator, kernel, "AutocastCPU")
 
 
-def mixed_norms(library: torch.library.Library) -> None:
-    # A CPU refuses an fp32 input with 16-bit weights, which is what a norm gets after a wide region.
-    _install_rule(library, "layer_norm group_norm", _fp32_if_input_is)
+def norm_rules(library: torch.library.Library) -> None:
+    _install_rule(library, NORMS, _norm)
 
 
 def _install_rule(library: torch.library.Library, names: str, rule: Callable[..., Any]) -> None:
@@ -127,8 +128,10 @@ def _fp32_unless_typed(args: Any, kwargs: Any) -> Any:
     return args if typed else cast(args, torch.float32)
 
 
-def _fp32_if_input_is(args: Any, kwargs: Any) -> Any:
-    return cast(args, torch.float32) if args[0].dtype is torch.float32 else args
+def _norm(args: Any, kwargs: Any) -> Any:
+    # bf16 keeps the CPU's rule, except that a CPU refuses an fp32 input with 16-bit weights, as after a wide region.
+    is_wide = torch.get_autocast_dtype("cpu") is torch.float16 or args[0].dtype is torch.float32
+    return cast(args, torch.float32) if is_wide else args
 
 
 def _fast_format(args: Any, kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import without_fused_encoders
-from autoprec.runtime.autocast_rules import WITHOUT_RULE, cuda_rules, mixed_norms, operators
+from autoprec.runtime.autocast_rules import WITHOUT_RULE, cuda_rules, norm_rules, operators
 from autoprec.runtime.kernels import add_rms_norm_backward, rms_norm
 from autoprec.runtime.tensors import HALVES, cast
 
@@ -38,8 +38,8 @@ def rehearsal(device_type: str, fast: torch.dtype) -> Iterator[None]:
     if device_type != "cpu" or fast is torch.float32:
         yield
         return
-    rules = cuda_rules if fast is torch.float16 else mixed_norms
-    with _holding(_either_format), _holding(rules), without_fused_encoders():
+    rules = _holding(cuda_rules) if fast is torch.float16 else contextlib.nullcontext()
+    with _holding(_either_format), rules, without_fused_encoders():
         yield
 
 
@@ -73,6 +73,7 @@ def _either_format(library: torch.library.Library) -> None:
         library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
     library.impl("_fused_rms_norm", rms_norm, "CPU")
     add_rms_norm_backward()
+    norm_rules(library)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The CPU's rehearsal of CUDA."""
 
+import functools
 import json
 
 import cases
@@ -46,6 +47,22 @@ def test_the_rehearsal_ends_with_autoprecs_step_even_on_ctrl_c(said):
         assert torch.ones(2).half().exp().dtype is torch.float16
     assert counter.shares()["fp16"] == 1
     assert said().count("rehearsing true fp16") == 1
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16)])
+def test_both_formats_can_be_rehearsed_at_once(outer, inner, monkeypatch):
+    # Up to torch 2.11 this is the default: a second kernel for one operator raises.
+    strict = functools.partialmethod(torch.library.Library.impl, allow_override=False)
+    monkeypatch.setattr(torch.library.Library, "impl", strict)
+
+    def norm(fast, dtype):
+        with torch.autocast("cpu", fast):
+            return F.layer_norm(torch.ones(2, dtype=dtype), (2,), torch.ones(2, dtype=fast)).dtype
+
+    with rehearsal("cpu", outer), rehearsal("cpu", inner):
+        assert norm(torch.float16, torch.float16) is torch.float32
+        assert norm(torch.bfloat16, torch.bfloat16) is torch.bfloat16
+        assert norm(torch.bfloat16, torch.float32) is torch.float32
 
 
 def test_fp16_products_sum_in_fp32_and_round_once():
