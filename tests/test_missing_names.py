@@ -80,11 +80,11 @@ def test_an_overflowing_model_still_trains_as_in_fp32(name, front_end, words, dr
 
 
 def test_without_records_a_loop_trains_unverified_and_says_why(drop, tmp_path, said):
-    drop("torch:autograd.function._SingleLevelFunction")
+    drop("torch:autograd.function.BackwardCFunction", torch_needs_it=True)
     model = cases.rare_overflow()
     before = loss_of(model, BATCHES[0]).item()
     engine = run("accelerate", model, tmp_path, BATCHES * 3)
-    assert "this torch has no torch.autograd.function._SingleLevelFunction" in engine.plan.unverified
+    assert "this torch has no torch.autograd.function.BackwardCFunction" in engine.plan.unverified
     assert engine.plan.entries
     engine.remove()
     assert loss_of(model, BATCHES[0]) < before

@@ -1,7 +1,9 @@
 """Each private part of torch that autoprec uses, so that a change there fails here, by name."""
 
+import functools
 import inspect
 import re
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +31,22 @@ class Double(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return 2 * gradient
+
+
+class DoubleWithSetup(Double):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return 2 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.setups = getattr(ctx, "setups", 0) + 1
+
+
+def forwards_through(handler):
+    return private.on_custom_functions(lambda node: private.intercept_forward(node, functools.partial(handler, node)))
 
 
 @pytest.mark.parametrize("module", [private, compiler])
@@ -164,26 +182,76 @@ def test_ddp_reduces_a_weight_whose_dtype_has_changed_once_its_reducer_is_rebuil
     assert calls == [torch.float32]
 
 
-def test_custom_functions_can_be_seen_even_through_a_name_bound_earlier():
-    double, seen = Double.apply, []
-    with (
-        private.custom_functions_through(lambda apply, cls, x: apply(x) + 1),
-        private.on_custom_functions(lambda node: seen.append(private.custom_function_of(node))),
-    ):
-        assert double(leaf()).unique().item() == 3
-    assert (seen, double(leaf()).unique().item()) == ([Double], 2)
+@pytest.mark.parametrize("function", [Double, DoubleWithSetup])
+def test_custom_functions_can_be_intercepted_even_through_a_name_bound_earlier(function):
+    double, members, seen = function.apply, dict(vars(function)), []
+
+    def add_one(node, forward, x):
+        result = forward(x) + 1
+        seen.append((private.custom_function_of(node), getattr(node, "setups", 1)))
+        return result
+
+    with forwards_through(add_one), forwards_through(add_one):
+        results = [double(leaf()), function.apply(leaf())]
+    assert [(one.unique().item(), getattr(one.grad_fn, "setups", 1)) for one in results] == [(4, 1)] * 2
+    assert seen == [(function, 1)] * 4
+    assert (double(leaf()).unique().item(), dict(vars(function))) == (2, members)
 
 
-def test_a_lean_function_has_its_gradient_and_goes_unheard():
+def test_a_custom_function_that_raises_is_left_as_it_was():
+    members = dict(vars(DoubleWithSetup))
+    with forwards_through(lambda node, forward, x: forward(x)[5]), pytest.raises(IndexError):
+        DoubleWithSetup.apply(leaf())
+    assert dict(vars(DoubleWithSetup)) == members
+
+
+def test_another_threads_call_of_a_custom_function_is_not_intercepted():
+    found = []
+
+    def listener(node):
+        if threading.current_thread() is threading.main_thread():
+            private.intercept_forward(node, lambda forward, x: forward(x) + 1)
+            (other := threading.Thread(target=lambda: found.append(DoubleWithSetup.apply(leaf())))).start()
+            other.join()
+
+    with private.on_custom_functions(listener):
+        found.append(DoubleWithSetup.apply(leaf()))
+    assert [one.unique().item() for one in found] == [2, 3]
+
+
+def test_under_transforms_a_custom_function_is_intercepted_with_plain_tensors():
+    wrapped = []
+
+    def note(node, forward, *args):
+        if private.custom_function_of(node) is DoubleWithSetup:
+            wrapped.append(private.is_wrapped(*args))
+        return forward(*args)
+
+    with forwards_through(note):
+        slopes = torch.func.grad(lambda x: DoubleWithSetup.apply(x).sum())(torch.ones(2))
+        rows = torch.vmap(torch.func.grad(lambda x: DoubleWithSetup.apply(x).sum()))(torch.ones(3, 2))
+    assert (slopes.tolist(), rows.unique().item(), wrapped) == ([2, 2], 2, [False])
+
+
+def test_a_custom_functions_backward_pass_goes_through_its_node():
+    weight = leaf()
+    with mock.patch.object(private.FunctionNode, "apply", lambda node, gradient: 5 * gradient):
+        Double.apply(weight).sum().backward()
+    assert weight.grad.unique().item() == 5
+
+
+def test_a_lean_function_has_its_gradient_and_goes_unheard_unless_a_mode_watches():
     @private.lean
     class Lean(Double):
         pass
 
     weight, heard = leaf(), []
     with private.on_custom_functions(heard.append):
-        Lean.apply(weight).sum().backward()
-    assert (weight.grad.unique().item(), heard) == (2, [])
-    assert Lean._backward_cls.apply is Lean.backward
+        with mock.patch.object(private.FunctionNode, "apply", None):
+            private.applied(Lean, weight).sum().backward()
+        assert (weight.grad.unique().item(), heard) == (2, [])
+        with BaseTorchFunctionMode():
+            assert [private.applied(Lean, weight).grad_fn] == heard
 
 
 def test_no_stand_in_has_taken_the_place_of_the_compilers_names():
@@ -303,9 +371,3 @@ def test_dispatcher_and_compiler_internals():
     assert isinstance(torch.backends.cuda.matmul.fp32_precision, str)
     with pytest.raises(RuntimeError, match=r"cannot be converted to type .*overflow"):
         torch.ones(1).half().masked_fill(torch.tensor([True]), -1e9)
-
-
-def test_a_function_can_be_applied_without_the_python_around_it():
-    x = torch.ones(1, requires_grad=True)
-    private.applied(Double, x).backward()
-    assert x.grad == 2

@@ -44,7 +44,7 @@ class Feature(enum.Enum):
         torch:autograd.function._SingleLevelFunction torch._C:_dispatch_key_parse torch._C:_ExcludeDispatchKeyGuard
     """
     # A loss that the user's code computes is unverified, and its steps are not replayed.
-    RECORDS = "torch:autograd.function._SingleLevelFunction"
+    RECORDS = "torch:autograd.function.BackwardCFunction"
     # Gradients are unscaled and checked in two kernels, as those in bf16 always are.
     FUSED_CHECK = "torch:_amp_foreach_non_finite_check_and_unscale_ torch._C:_group_tensors_by_device_and_dtype"
 

@@ -72,6 +72,21 @@ class intercepted(patched):
         return getattr(self._owner, self._name) is not self._value
 
 
+def intercept_once(owner: Any, name: str, handler: Callable[..., Any]) -> None:
+    """This thread's next call of `owner.name(...)` becomes `handler(original, ...)`."""
+    thread, patch = threading.get_ident(), contextlib.ExitStack()
+
+    def once(original: Callable[..., Any], *args: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args)
+        patch.close()
+        return handler(original, *args)
+
+    # So that no other thread's patch comes between reading the attribute and setting it.
+    with _lock:
+        patch.enter_context(intercepted(owner, name, once))
+
+
 def patched_if_there(owner: Any, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
     """For a private setting, which needs no changing in a release that has dropped it."""
     return patched(owner, name, value) if hasattr(owner, name) else contextlib.nullcontext()

@@ -7,6 +7,7 @@ none of them to be imported, which happens the moment that torch has been, and i
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autoprec._compat.features import Feature, find, lacking
-from autoprec._compat.patching import patched, patched_if_there
+from autoprec._compat.patching import intercept_once, patched, patched_if_there
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -31,6 +32,9 @@ set_compiler = find("torch._C:_dynamo.eval_frame.set_eval_frame")
 # Unlike torch.compiler.disable, this imports the compiler only at the first call.
 never_compiled = find("torch:_disable_dynamo")
 _compile_context = find("torch._guards:CompileContext.try_get", lambda: None)
+# The class of each custom autograd function's `ctx`, which is also its node in the graph.
+FunctionNode = find("torch.autograd.function:BackwardCFunction", type("Missing", (), {}))
+_node_listeners: list[Callable[[Any], None]] = []
 
 
 def without_dispatch() -> Any:
@@ -179,29 +183,60 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def custom_functions_through(handler: Callable[..., Any]) -> patched:
-    """Each `apply` of an autograd function becomes `handler(apply, cls, ...)`, even through a name bound earlier."""
-    base = torch.autograd.function._SingleLevelFunction
+@contextlib.contextmanager
+def on_custom_functions(listener: Callable[[Any], None]) -> Iterator[None]:
+    """`listener` gets the node of each custom autograd function, before its forward pass and in its caller's grad mode.
 
-    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return handler(super(base, cls).apply, cls, *args, **kwargs)  # type: ignore[misc]
+    `apply` cannot serve: from torch 2.14 on, one that was bound to a name earlier goes straight into C++.
+    """
 
-    return patched(base, "apply", classmethod(apply))
+    def announce(node: Any) -> None:
+        for one in dict.fromkeys(_node_listeners):
+            one(node)
+
+    _node_listeners.append(listener)
+    try:
+        with patched(FunctionNode, "__init__", announce):
+            yield
+    finally:
+        _node_listeners.remove(listener)
 
 
-def applied(function: Any, *args: Any) -> Any:
-    """`function.apply` where no transform is at work, without the Python around it, unless a mode may watch."""
-    if torch._C._len_torch_function_stack():
-        return function.apply(*args)
-    return super(torch.autograd.function._SingleLevelFunction, function).apply(*args)
+def intercept_forward(node: Any, handler: Callable[..., Any]) -> None:
+    """For such a listener. The function's `forward(ctx, *args)` becomes `handler(forward, *args)`."""
+    function = node._forward_cls
+
+    def run(forward: Callable[..., Any], *args: Any) -> Any:
+        if args and args[0] is node:
+            return handler(functools.partial(forward, node), *args[1:])
+
+        def with_setup(*inputs: Any) -> Any:
+            outputs = forward(*inputs)
+            function.setup_context(node, inputs, outputs)
+            return outputs
+
+        # `setup_context` belongs inside the handler, so torch's own call of it has nothing left to do.
+        outputs = handler(with_setup, *args)
+        intercept_once(function, "setup_context", lambda *_: None)
+        return outputs
+
+    intercept_once(function, "forward", run)
 
 
 def lean(function: Any) -> Any:
-    """For an autograd function of which a pass has hundreds: torch calls its `backward` with no Python on the way, and
-    `on_custom_functions` does not hear of it."""
-    if (node := getattr(function, "_backward_cls", None)) is not None:
+    """For an autograd function of which a pass has hundreds. It gets a twin for `applied`, whose `backward` torch calls
+    with no Python on the way, and of which `on_custom_functions` does not hear."""
+    function.twin = type(function.__name__, (function,), {"__module__": function.__module__})
+    if (node := getattr(function.twin, "_backward_cls", None)) is not None:
         node.__init__, node.apply = object.__init__, function.backward
     return function
+
+
+def applied(function: Any, *args: Any) -> Any:
+    """A `lean` function's `apply` where no transform is at work: with no Python around it, unless a mode may watch."""
+    if torch._C._len_torch_function_stack():
+        return function.apply(*args)
+    return super(torch.autograd.function._SingleLevelFunction, function.twin).apply(*args)
 
 
 def gradient_hooks(weight: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -226,11 +261,6 @@ def has_hooks(modules: Iterable[Any]) -> bool:
             if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("autoprec."):
                 return True
     return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
-
-
-def on_custom_functions(listener: Callable[[Any], None]) -> patched:
-    """`listener` gets the node of each custom autograd function, before its forward pass."""
-    return patched(torch.autograd.function.BackwardCFunction, "__init__", listener)
 
 
 def is_joining(module: Any) -> bool:

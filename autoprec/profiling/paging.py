@@ -7,17 +7,18 @@ device has to hold little more than the operands of one operation.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction, FunctionCtx
 
-from autoprec._compat.patching import patched
-from autoprec._compat.torch_private import TorchDispatchMode, pytree, without_dispatch_modes
+from autoprec._compat import torch_private
+from autoprec._compat.patching import intercepted, patched
+from autoprec._compat.torch_private import FunctionNode, TorchDispatchMode, pytree, without_dispatch_modes
 from autoprec.replay.writes import storage_id
 from autoprec.runtime.fp32 import is_sharded
 from autoprec.runtime.memory import is_out_of_memory
@@ -46,34 +47,22 @@ class Paging(TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        apply, address = vars(torch.autograd.Function)["apply"].__func__, torch.Tensor.data_ptr
-        backward, save = BackwardCFunction.apply, FunctionCtx.save_for_backward
+        def forward(node: Any) -> None:
+            torch_private.intercept_forward(node, functools.partial(self._pinned, node))
 
-        def pinned_apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-            with self._inside(kind, (args, kwargs)):
-                return apply(kind, *args, **kwargs)
+        def backward(stock: Callable[..., Any], node: Any, *gradients: Any) -> Any:
+            return self._pinned(node, functools.partial(stock, node), *gradients)
 
-        def pinned_backward(node: Any, *gradients: Any) -> Any:
-            with self._inside(node._forward_cls, gradients):
-                return backward(node, *gradients)
-
-        def pinned_save(node: Any, *tensors: Any) -> None:
-            # A library that has kept `apply` under a name of its own gets past `pinned_apply`.
-            with self._inside(getattr(node, "_forward_cls", type(node)), tensors):
-                save(node, *tensors)
-
-        def pinned_address(tensor: torch.Tensor) -> int:
+        def address(stock: Callable[..., int], tensor: torch.Tensor) -> int:
             self._pin(tensor)
-            return address(tensor)
+            return stock(tensor)
 
         try:
-            with (
-                patched(torch.autograd.Function, "apply", classmethod(pinned_apply)),
-                patched(BackwardCFunction, "apply", pinned_backward),
-                patched(FunctionCtx, "save_for_backward", pinned_save),
-                patched(torch.Tensor, "data_ptr", pinned_address),
-                self,
-            ):
+            with contextlib.ExitStack() as patches, torch_private.on_custom_functions(forward), self:
+                patches.enter_context(intercepted(torch.Tensor, "data_ptr", address))
+                # Newer versions call the second for a function that takes its gradients in a list.
+                for name in {"apply", "apply_boxed"} & vars(FunctionNode).keys():
+                    patches.enter_context(intercepted(FunctionNode, name, backward))
                 yield
         except Exception as error:
             # These frames hold the pass's tensors, which need not come back.
@@ -94,12 +83,13 @@ class Paging(TorchDispatchMode):
                 self._resident.update(dict.fromkeys(one for one in _storages(output) if one not in operands))
         return output
 
-    def _inside(self, function: type, given: Any) -> contextlib.AbstractContextManager[None]:
-        """What a custom function is `given`, and what it makes in this block, stays on the device."""
-        if function.__module__.startswith(_DISPATCHING):
-            return contextlib.nullcontext()
+    def _pinned(self, node: Any, run: Callable[..., Any], *given: Any) -> Any:
+        """What a pass of a custom function is `given`, and what it makes, stays on the device."""
+        if torch_private.custom_function_of(node).__module__.startswith(_DISPATCHING):
+            return run(*given)
         self._pin(given)
-        return patched(self, "_in_custom_function", True)
+        with patched(self, "_in_custom_function", True):
+            return run(*given)
 
     def _pin(self, value: Any) -> None:
         with self._lock:

@@ -55,6 +55,8 @@ class Recorder:
         # A node lives as long as a tensor that depends on it, as in autograd.
         self._results = WeakIdKeyDictionary()
         self._last_writes: weakref.WeakKeyDictionary[torch.UntypedStorage, Node] = weakref.WeakKeyDictionary()
+        # By input: the results of custom functions that have returned it as it is.
+        self._passed_on = WeakIdKeyDictionary()
         self._order = itertools.count()
         self._unsettled: weakref.WeakSet[CallReplay] = weakref.WeakSet()
         # Whether every operation is the loss's. Until then, only those on a model's outputs or on weights are.
@@ -74,7 +76,7 @@ class Recorder:
             # At the bottom, since each of the script's own modes pops the top of the stack when it ends.
             set_function_modes([self._mode, *_other_modes()])
             precision = self._models.precision
-            self._while_on.enter_context(torch_private.custom_functions_through(_apply))
+            self._while_on.enter_context(torch_private.on_custom_functions(_record_function))
             self._while_on.enter_context(rehearsal(precision.device_type, DTYPES[precision.fast]))
         if in_loss and not self._in_loss:
             self._checks_left = _CHECKS
@@ -91,6 +93,7 @@ class Recorder:
         for tensor in [tensor for tensor in self._results if not tensor.requires_grad]:
             del self._results[tensor]
         self._last_writes.clear()
+        self._passed_on.clear()
 
     def forget(self, weights: Iterable[torch.Tensor] | None = None) -> None:
         """Stop, and forget what came from `weights`, which are about to change. None stands for all."""
@@ -138,6 +141,10 @@ class Recorder:
 
     def operation(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "view_as" and args[0] is args[-1] and self._passed_on.get(args[0]) and not torch.is_grad_enabled():
+            # Autograd makes this view of an input that a custom function has returned, and gives that to the caller.
+            self._results[view := func(*args, **kwargs)] = self._passed_on[args[0]].pop(0)
+            return view
         inputs = list(tensors_in((args, kwargs), deep=True))
         tracked = any(tensor in self._results for tensor in inputs)
         derived = tracked or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs))
@@ -156,24 +163,32 @@ class Recorder:
             return self._write(func, args, kwargs, inputs, written, derived)
         rewind = self._snapshots.randomness(kwargs.get("generator")) if derived and _draws(name) else None
         outputs = self._compute(func, args, kwargs)
-        made = [one for one in tensors_in(outputs) if _is_continuous(one) and not any(one is old for old in inputs)]
+        made = [one for one in tensors_in(outputs) if _is_continuous(one) and not _is_among(one, inputs)]
         rounds = any(one.dtype in HALVES for one in made) and inputs and (func in CASTS or makes_values(func, kwargs))
         if any(one.requires_grad for one in made) or (made and not _draws(name) and (tracked or rounds)):
             node = self._node(_Operation(func, rewind), name, (args, kwargs), inputs, self._thorough)
             self._register(node, inputs, [], outputs)
         return outputs
 
-    def custom_function(self, apply: Callable[..., Any], cls: Any, args: Any, kwargs: Any) -> Any:
+    def custom_function(self, ctx: Any, grad_enabled: bool, forward: Callable[..., Any], *args: Any) -> Any:
+        """Runs `forward`. Its outputs get their place in the graph only afterwards."""
+        cls: Any = torch_private.custom_function_of(ctx)
         with outside_code():
             # A compiled graph takes only the dtypes that it was compiled for.
             if cls.__module__.startswith("torch._functorch"):
-                return apply(*args, **kwargs)
-            inputs, rewind = list(tensors_in((args, kwargs), deep=True)), self._snapshots.randomness()
-            node = self._node(_Operation(cls.apply, rewind), cls.__name__, (args, kwargs), inputs, self._thorough)
-            node.as_written, versions = True, list(map(version, inputs))
-            outputs = apply(*args, **kwargs)
+                return forward(*args)
+            inputs, rewind = list(tensors_in(args, deep=True)), self._snapshots.randomness()
+            node = self._node(_Operation(cls.apply, rewind), cls.__name__, (args, {}), inputs, self._thorough)
+            node.as_written, node.grad_enabled, versions = True, grad_enabled, list(map(version, inputs))
+            outputs = forward(*args)
             written = [tensor for tensor, old in zip(inputs, versions, strict=True) if version(tensor) != old]
-            self._register(node, inputs, written, outputs)
+            dirty = ctx.dirty_tensors or ()
+            self._register(node, inputs, [*written, *dirty], None)
+            for position, tensor in enumerate(tensors_in(outputs, deep=True), len(inputs)):
+                if _is_continuous(tensor) and not _is_among(tensor, inputs):
+                    self._results[tensor] = Result(node, position)
+                elif _is_continuous(tensor) and not _is_among(tensor, dirty):
+                    self._passed_on.setdefault(tensor, []).append(Result(node, position))
             return outputs
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -271,8 +286,8 @@ class Recorder:
     def _register(self, node: Node, inputs: list[torch.Tensor], written: list[torch.Tensor], outputs: Any) -> None:
         """From now on the `written` inputs and the new `outputs` come from `node`."""
         for position, tensor in enumerate([*inputs, *tensors_in(outputs, deep=True)]):
-            is_written = any(tensor is one for one in written)
-            is_new = position >= len(inputs) and not any(tensor is one for one in inputs)
+            is_written = _is_among(tensor, written)
+            is_new = position >= len(inputs) and not _is_among(tensor, inputs)
             is_weight = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
             if (is_new or (is_written and position < len(inputs))) and _is_continuous(tensor) and not is_weight:
                 self._results[tensor] = Result(node, position)
@@ -339,11 +354,15 @@ class _Operation:
         return (getattr(F, self._func.__name__, self._func) if is_functional else self._func)(*args, **kwargs)
 
 
-def _apply(apply: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def _record_function(ctx: Any) -> None:
     for mode in function_modes():
         if isinstance(mode, _Mode) and mode.sees:
-            return mode.recorder().custom_function(apply, cls, args, kwargs)  # type: ignore[union-attr]
-    return apply(*args, **kwargs)
+            record = mode.recorder().custom_function  # type: ignore[union-attr]
+            torch_private.intercept_forward(ctx, functools.partial(record, ctx, torch.is_grad_enabled()))
+
+
+def _is_among(tensor: torch.Tensor, tensors: Iterable[torch.Tensor]) -> bool:
+    return any(tensor is one for one in tensors)
 
 
 def _other_modes() -> list[Any]:

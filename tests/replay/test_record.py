@@ -50,7 +50,44 @@ class Reversed(torch.autograd.Function):
         return -2 * gradient
 
 
-reverse = Reversed.apply
+class ReversedView(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+
+class ReversedAsItIs(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
+class ReversedInPlace(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        # As a kernel of one's own does, this leaves the tensor's version alone.
+        x.data.mul_(3)
+        ctx.mark_dirty(x)
+        return x
+
+
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(x, spread=0.5):
+        factors = 1 + spread * torch.rand(x.shape)
+        return x * factors, "a label", factors
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.mark_non_differentiable(outputs[2])
+        ctx.save_for_backward(outputs[2].square())
+
+    @staticmethod
+    def backward(ctx, gradient, *unused):
+        return gradient * ctx.saved_tensors[0], None
+
+
+reverse, add_noise = Reversed.apply, Noisy.apply
 
 
 def two_calls_with_noise(model, x):
@@ -92,6 +129,23 @@ def a_custom_function(model, x):
     return reverse(outputs).square().mean() + outputs.mean()
 
 
+def custom_functions_that_return_their_input(model, x):
+    outputs = model(x).float()
+    viewed, same = ReversedView.apply(outputs), ReversedAsItIs.apply(outputs)
+    return (viewed + x).square().mean() + (same - x).square().mean() + outputs.square().mean()
+
+
+def a_custom_function_in_place(model, x):
+    outputs = model(x).float()
+    ReversedInPlace.apply(outputs)
+    return outputs.square().mean()
+
+
+def a_custom_function_with_its_own_setup(model, x):
+    noisy, _, factors = add_noise(model(x).float())
+    return (noisy * factors).square().mean()
+
+
 def a_hook_that_changes_the_gradient(model, x):
     outputs = model(x).float()
     outputs.register_hook(lambda gradient: gradient * x.abs())
@@ -129,6 +183,9 @@ LOSSES = [
     writes_through_views,
     shapes_that_depend_on_values,
     a_custom_function,
+    custom_functions_that_return_their_input,
+    a_custom_function_in_place,
+    a_custom_function_with_its_own_setup,
     a_hook_that_changes_the_gradient,
     a_gradient_penalty,
     features_and_a_side_loss,
