@@ -1,5 +1,6 @@
-"""A private name that a later torch or transformers drops costs only the feature that needs it."""
+"""A private name that a later torch or transformers drops or ignores costs only the feature that needs it."""
 
+import contextlib
 import copy
 import re
 import subprocess
@@ -12,6 +13,7 @@ import torch
 import transformers as tf
 from conformance.front_ends import FRONT_ENDS, Job
 from support import loss_of, trained, weights
+from torch._subclasses import FakeTensorMode
 
 import autoprec
 from autoprec import AutoPrec, AutoPrecError
@@ -88,6 +90,72 @@ def test_without_records_a_loop_trains_unverified_and_says_why(drop, tmp_path, s
     assert engine.plan.entries
     engine.remove()
     assert loss_of(model, BATCHES[0]) < before
+
+
+class Ignored:
+    """A class of torch's that is still there, and that nothing uses."""
+
+
+@pytest.mark.usefixtures("drop")
+def test_a_hook_for_records_that_has_no_effect_counts_as_missing(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch_private, "FunctionNode", Ignored)
+    lacking.cache_clear()
+    plan = run("accelerate", cases.rare_overflow(), tmp_path, BATCHES * 3).plan
+    assert "this torch ignores torch.autograd.function.BackwardCFunction. Upgrade" in plan.unverified
+    assert plan.entries
+
+
+@pytest.mark.usefixtures("drop")
+@pytest.mark.parametrize(
+    ("owner", "method", "past_the_hook", "name"),
+    [
+        (torch.nn.Module, "__call__", lambda module, *args: module.forward(*args), "nn.Module._call_impl"),
+        (torch.Tensor, "register_hook", lambda tensor, hook: None, "Tensor._backward_hooks"),
+    ],
+)
+def test_a_hook_of_the_core_that_has_no_effect_counts_as_missing(owner, method, past_the_hook, name, monkeypatch):
+    monkeypatch.setattr(owner, method, past_the_hook)
+    lacking.cache_clear()
+    with pytest.raises(AutoPrecError, match=f"this torch ignores torch.{name}. Upgrade"):
+        AutoPrec(torch.nn.Linear(2, 2), None)
+
+
+def within(block):
+    def run(function):
+        with block():
+            function()
+
+    return run
+
+
+SURROUNDINGS = {
+    "nothing": within(contextlib.nullcontext),
+    "no_grad": within(torch.no_grad),
+    "inference": within(torch.inference_mode),
+    "meta": within(lambda: torch.device("meta")),
+    "fake": within(FakeTensorMode),
+    "vmap": lambda function: torch.vmap(lambda x: (function(), x)[1])(torch.ones(2)),
+    "compiled": lambda function: torch.compile(lambda x: (function(), x + 1)[1], backend="eager")(torch.ones(2)),
+    "grad": lambda function: torch.func.grad(lambda x: (function(), x.sum())[1])(torch.ones(2)),
+}
+
+
+@pytest.mark.usefixtures("drop")
+@pytest.mark.parametrize("surround", SURROUNDINGS.values(), ids=SURROUNDINGS)
+def test_the_hooks_can_be_tried_anywhere_and_leave_no_trace(surround):
+    def state():
+        modes = torch_private.function_modes()
+        return modes, torch.is_grad_enabled(), torch_private.in_functorch(), dict(vars(torch_private.FunctionNode))
+
+    def check():
+        before = state()
+        assert not any(map(lacking, Feature))
+        assert state() == before
+
+    lacking.cache_clear()
+    randomness = torch.get_rng_state()
+    surround(check)
+    assert torch.equal(torch.get_rng_state(), randomness)
 
 
 @pytest.mark.parametrize("front_end", ["trainer", "accelerate", "autocast loop"])

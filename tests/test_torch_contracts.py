@@ -74,6 +74,10 @@ def test_dispatch_modes_can_be_turned_off():
     assert seen == [torch.ops.aten.cos.default]
 
 
+def test_a_name_is_found_or_stood_in_for():
+    assert (private.find("torch:nn.Module"), private.find("torch:nn.Nothing", 1)) == (nn.Module, 1)
+
+
 def test_the_stack_of_function_modes_can_be_read_and_set():
     below = BaseTorchFunctionMode()
     with BaseTorchFunctionMode() as above:

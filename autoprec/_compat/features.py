@@ -1,11 +1,15 @@
-"""Which feature needs which private upstream names. One that a new release drops turns off only its own feature."""
+"""Which feature needs which private upstream names. One that a release drops or ignores turns off only its feature."""
 
 from __future__ import annotations
 
 import enum
 import functools
-import pkgutil
 from typing import Any
+
+import torch
+
+from autoprec._compat import torch_private
+from autoprec._compat.torch_private import find
 
 
 class Feature(enum.Enum):
@@ -43,25 +47,64 @@ class Feature(enum.Enum):
     FUSIONS = """
         torch:autograd.function._SingleLevelFunction torch._C:_dispatch_key_parse torch._C:_ExcludeDispatchKeyGuard
     """
-    # A loss that the user's code computes is unverified, and its steps are not replayed.
+    # A loss that the user's code computes is unverified, and its steps are not replayed. Nothing is paged.
     RECORDS = "torch:autograd.function.BackwardCFunction"
     # Gradients are unscaled and checked in two kernels, as those in bf16 always are.
     FUSED_CHECK = "torch:_amp_foreach_non_finite_check_and_unscale_ torch._C:_group_tensors_by_device_and_dtype"
 
 
-def find(name: str, otherwise: Any = None) -> Any:
-    """What "module:attribute" names."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return otherwise
-
-
 @functools.cache
 def lacking(feature: Feature) -> str | None:
     """Why `feature` is off, if it is."""
-    for name in feature.value.split():
-        if find(name, Feature) is Feature:
-            library = name.replace(":", ".").partition(".")[0]
-            return f"this {library} has no {name.replace(':', '.')}. Upgrade autoprec, or install an earlier {library}"
-    return None
+    names = feature.value.split()
+    missing = next((name for name in names if find(name, Feature) is Feature), None)
+    if (name := missing or next(filter(_is_ignored, names), None)) is None:
+        return None
+    library, fault = name.replace(":", ".").partition(".")[0], "has no" if missing else "ignores"
+    return f"this {library} {fault} {name.replace(':', '.')}. Upgrade autoprec, or install an earlier {library}"
+
+
+def _is_ignored(name: str) -> bool:
+    """The first question may come from inside a compiled function, a transform or a dispatch mode."""
+    if name not in _TRIALS:
+        return False
+    compiler = torch_private.set_compiler(None)
+    try:
+        with torch_private.without_functorch(), torch_private.without_dispatch_modes():
+            return not _TRIALS[name]()
+    except Exception:
+        return True
+    finally:
+        torch_private.set_compiler(compiler)
+
+
+def _calls_are_wrapped() -> bool:
+    module = torch.nn.Module()
+    vars(module)["_call_impl"] = lambda: True
+    return module() is True
+
+
+def _gradient_hooks_show() -> bool:
+    weight = torch.empty(0, device="cpu", requires_grad=True)
+    weight.register_hook(abs)
+    return any(torch_private.gradient_hooks(weight))
+
+
+def _functions_are_intercepted() -> bool:
+    def intercept(node: object) -> None:
+        if torch_private.custom_function_of(node) is function:
+            torch_private.intercept_forward(node, lambda forward: True)
+
+    function: Any = type("Trial", (torch.autograd.Function,), {"__module__": __name__, "forward": lambda _: False})
+    # Bound before the patch, as a library may have done.
+    apply = function.apply
+    with torch_private.on_custom_functions(intercept):
+        return apply() is True
+
+
+# Hooks that torch may keep by name and no longer call or fill. A trial runs no backward pass and touches no device.
+_TRIALS = {
+    "torch:nn.Module._call_impl": _calls_are_wrapped,
+    "torch:Tensor._backward_hooks": _gradient_hooks_show,
+    "torch:autograd.function.BackwardCFunction": _functions_are_intercepted,
+}

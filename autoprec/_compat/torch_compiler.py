@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autoprec._compat.features import find
+from autoprec._compat.torch_private import find
 
 # Without these, a model that is compiled with `fullgraph` may refuse its guard.
 skip_code = find("torch._dynamo.eval_frame:skip_code", lambda code: None)

@@ -8,14 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autoprec._compat.features import Feature, find, lacking
-from autoprec._compat.patching import intercept_once, patched, patched_if_there
+from autoprec._compat.patching import intercept_once, intercepted, patched, patched_if_there
+
+
+def find(name: str, otherwise: Any = None) -> Any:
+    """What "module:attribute" names."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -34,7 +43,6 @@ never_compiled = find("torch:_disable_dynamo")
 _compile_context = find("torch._guards:CompileContext.try_get", lambda: None)
 # The class of each custom autograd function's `ctx`, which is also its node in the graph.
 FunctionNode = find("torch.autograd.function:BackwardCFunction", type("Missing", (), {}))
-_node_listeners: list[Callable[[Any], None]] = []
 
 
 def without_dispatch() -> Any:
@@ -51,7 +59,7 @@ def operator_names() -> list[str]:
 
 
 def by_device_and_dtype(tensors: Sequence[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], Any]:
-    if tensors and not lacking(Feature.FUSED_CHECK):
+    if tensors and hasattr(torch._C, "_group_tensors_by_device_and_dtype"):
         groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], False)
         return {key: group for key, ((group,), _) in groups.items()}
     kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
@@ -183,23 +191,12 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-@contextlib.contextmanager
-def on_custom_functions(listener: Callable[[Any], None]) -> Iterator[None]:
+def on_custom_functions(listener: Callable[[Any], None]) -> patched:
     """`listener` gets the node of each custom autograd function, before its forward pass and in its caller's grad mode.
 
     `apply` cannot serve: from torch 2.14 on, one that was bound to a name earlier goes straight into C++.
     """
-
-    def announce(node: Any) -> None:
-        for one in dict.fromkeys(_node_listeners):
-            one(node)
-
-    _node_listeners.append(listener)
-    try:
-        with patched(FunctionNode, "__init__", announce):
-            yield
-    finally:
-        _node_listeners.remove(listener)
+    return intercepted(FunctionNode, "__init__", lambda earlier, node: earlier(node) or listener(node))
 
 
 def intercept_forward(node: Any, handler: Callable[..., Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autoprec._compat.features import Feature, lacking
 from autoprec.errors import AutoPrecError
 from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.parts import Part
@@ -294,7 +295,8 @@ class Prober:
 
     def _paging(self, offload: bool = False) -> contextlib.AbstractContextManager[None]:
         """For an fp32 pass on a full device. FSDP frees and refills its tensors' memory by itself."""
-        return Paging().running() if (offload or self.fallbacks.offload) and not self.models.sharded else _NOTHING
+        can_page = not (self.models.sharded or lacking(Feature.RECORDS))
+        return Paging().running() if (offload or self.fallbacks.offload) and can_page else _NOTHING
 
     def _traced(
         self,
