@@ -26,6 +26,7 @@ class Trait(enum.IntFlag):
     INDEXES = 8
     SYNCS = 16
     SUMS_IN_FP32 = 32
+    ROUNDS_SCALARS = 64
 
 
 _TRAITS = {
@@ -37,6 +38,7 @@ _TRAITS = {
         Trait.INDEXES: "index _index_put_impl_",
         Trait.SYNCS: "_local_scalar_dense equal nonzero masked_select bincount _unique2 unique_dim unique_consecutive",
         Trait.SUMS_IN_FP32: "mm addmm bmm baddbmm convolution convolution_backward avg_pool3d trace",
+        Trait.ROUNDS_SCALARS: "mul mul_ div div_",
     }.items()
     for name in names.split()
 }

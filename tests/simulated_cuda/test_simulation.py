@@ -158,3 +158,10 @@ def test_a_shift_computes_in_the_dtype_of_its_output():
         found[device] = int(torch.bitwise_right_shift(values, 8, out=out))
         assert int(out.copy_(values >> 8)) == 0x12
     assert found == {"cpu": 0x12, "cuda": 0}
+
+
+def test_a_scalar_on_the_device_is_rounded_to_the_other_operands_16_bits():
+    def product(device, factor_on):
+        return (torch.full((2,), 0.25, dtype=FP16, device=device) * torch.tensor(2.0**16, device=factor_on))[0].item()
+
+    assert [product("cpu", "cpu"), product("cuda", "cpu"), product("cuda", "cuda")] == [2**14, 2**14, torch.inf]

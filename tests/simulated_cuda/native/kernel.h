@@ -19,6 +19,7 @@ enum Trait {
   kIndexes = 8,
   kSyncs = 16,
   kSumsInFp32 = 32,
+  kRoundsScalars = 64,
 };
 
 enum SyncDebugMode { kSilent, kWarn, kRaise };
@@ -48,13 +49,14 @@ class Kernel : public c10::OperatorKernel {
     if (!has(kAllocates)) launches++;
     if (waits_for_device(op, arguments)) count_sync();
     bool copies_to_host = has(kCopies) && arguments[0].toTensor().is_cpu();
+    bool rounds_scalar = has(kRoundsScalars) && has_scalar_on_device(arguments);
 
     Aliases aliases;
     for (c10::IValue& argument : arguments) {
       if (argument.isDevice()) argument = c10::Device(c10::kCPU);
       map_tensors(argument, [&](const Tensor& tensor) { return aliases.to_host(tensor); });
     }
-    compute(op, stack, arguments, device);
+    compute(op, stack, arguments, device, rounds_scalar);
     aliases.copy_back_resizes();
     if (copies_to_host) return;
     for (c10::IValue& result : Arguments(*stack).last(op.schema().returns().size())) {
@@ -104,11 +106,21 @@ class Kernel : public c10::OperatorKernel {
     return has(kSyncs);
   }
 
-  void compute(const c10::OperatorHandle& op, c10::Stack* stack, Arguments arguments, c10::Device device) const {
+  // CUDA casts a device's tensor with no dimensions to the other operand's 16 bits. A CPU reads it in fp32.
+  static bool has_scalar_on_device(Arguments arguments) {
+    if (!arguments[1].isTensor()) return false;
+    const Tensor &values = arguments[0].toTensor(), &scalar = arguments[1].toTensor();
+    bool is_scalar = scalar.is_cuda() && scalar.dim() == 0 && !scalar.is_complex();
+    return is_scalar && values.dim() > 0 && c10::isReducedFloatingType(values.scalar_type());
+  }
+
+  void compute(const c10::OperatorHandle& op, c10::Stack* stack, Arguments arguments, c10::Device device,
+               bool rounds_scalar) const {
     // On a card, neither autocast, autograd nor a dispatch mode sees the inside of a kernel.
     c10::impl::ExcludeDispatchKeyGuard unseen(
         c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset |
         c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot}));
+    if (rounds_scalar) arguments[1] = arguments[1].toTensor().to(arguments[0].toTensor().scalar_type());
     std::optional<DrawingFrom> drawing;
     if (op.hasTag(at::Tag::nondeterministic_seeded)) drawing.emplace(take_generator(arguments, device));
     if (has(kSumsInFp32) && has_16_bit_operands(arguments)) return compute_in_fp32(op, stack, arguments);
