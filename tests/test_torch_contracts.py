@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autoprec._compat import torch_compiler as compiler
 from autoprec._compat import torch_private as private
+from autoprec.runtime.fused_attention import EFFICIENT_TAKES_GROUPS
 from benchmarks.setups import one_rank
 
 
@@ -350,6 +351,14 @@ def test_a_modules_call_goes_through_call_impl_and_its_weights_through_parameter
     assert (layer(), layer.weight) == ("wrapped", "shown")
     assert set(layer._buffers) == layer._non_persistent_buffers_set == {"table"}
     assert "_orig_mod" in torch.compile(nn.Linear(2, 2), backend="eager")._modules
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_version_tells_whether_efficient_attention_takes_grouped_queries(dtype):
+    query, key = (torch.ones(2, heads, 16, 8, dtype=dtype, device="cuda", requires_grad=True) for heads in (4, 2))
+    call = torch.backends.cuda.SDPAParams(query, key, key, None, 0.0, True, True)
+    assert torch.backends.cuda.can_use_efficient_attention(call) == EFFICIENT_TAKES_GROUPS
 
 
 def test_adding_zero_times_an_infinity_gives_a_nan(device):

@@ -21,6 +21,7 @@ from autoprec.planning.cost import A100, CAST_BYTES, SYNC_SECONDS, Card, Costs, 
 from autoprec.planning.profile import Profile
 from autoprec.runtime import casts
 from autoprec.runtime.fp32 import computes, is_sharded
+from autoprec.runtime.fused_attention import EFFICIENT_TAKES_GROUPS
 from autoprec.runtime.tensors import HALVES, floats
 
 # The position of each product's left operand.
@@ -251,9 +252,9 @@ def _copies_for_fusing(card: Card, inputs: list[torch.Tensor]) -> list[float] | 
         return []
     if query.shape[-1] % 8 or value.shape[-1] % 8:
         return None
-    # The efficient kernel takes neither grouped queries nor a mask whose rows have gaps.
+    # The efficient kernel takes no mask whose rows have gaps, and not every version of it takes grouped queries.
     groups = query.shape[1] / key.shape[1]
-    repeats = [part.numel() * groups for part in (key, value) if groups > 1]
+    repeats = [part.numel() * groups for part in (key, value) if groups > 1 and not EFFICIENT_TAKES_GROUPS]
     return repeats + [mask.numel() for mask in masks if mask.ndim and mask.stride(-1) != 1]
 
 

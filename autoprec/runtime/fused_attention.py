@@ -1,8 +1,8 @@
 """Keeping SDPA in a fused kernel on CUDA, where the model's own arguments would send it to the math kernel.
 
-The math kernel computes in fp32 and stores every score. Only the flash kernel takes grouped queries, and it needs
-16 bits, an Ampere card and no mask. The efficient kernel runs on any card, but wants a head of keys for each head of
-queries, and a bias whose rows are contiguous.
+The math kernel computes in fp32 and stores every score. The flash kernel takes grouped queries, but it needs 16 bits,
+an Ampere card and no mask. The efficient kernel runs on any card, but wants a bias whose rows are contiguous and,
+before torch 2.14 or on AMD's cards, a head of keys for each head of queries.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 _WIDEST_FLASH_HEAD = 256
+EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14" and not torch.version.hip
 
 
 def attend_fused(
@@ -30,7 +31,8 @@ def attend_fused(
     **options: Any,
 ) -> torch.Tensor:
     """Call `attention`, which is SDPA, with equivalent arguments that a fused kernel takes."""
-    if options.get("enable_gqa") and query.ndim > 2 and _lacks_flash(query, key, attn_mask, is_causal):
+    may_repeat = options.get("enable_gqa") and query.ndim > 2 and not EFFICIENT_TAKES_GROUPS
+    if may_repeat and _lacks_flash(query, key, attn_mask, is_causal):
         key, value = (_repeated(part, query.shape[-3]) for part in (key, value))
         options["enable_gqa"] = False
     if query.is_cuda and attn_mask is not None and attn_mask.stride(-1) != 1:

@@ -14,6 +14,12 @@ from benchmarks import estimate
 from benchmarks.kernels import tracing
 
 
+@pytest.fixture(autouse=True)
+def _older_efficient_kernel(monkeypatch):
+    """The benchmark's estimate knows the kernels of torch 2.13."""
+    monkeypatch.setattr("autoprec.profiling.meter.EFFICIENT_TAKES_GROUPS", False)
+
+
 def usage_of(run, card=T4, growth=1.0, weights=()):
     meter = Meter(Costs(card, {}, growth), weights)
     with rehearsal("cpu", torch.float16), meter.running():
@@ -57,6 +63,14 @@ def test_attention_takes_as_long_as_the_kernels_that_torch_would_launch_on_a_t4(
 @pytest.mark.parametrize(("card", "dtype"), [(A100, torch.float16), (T4, torch.bfloat16)], ids=["A100", "bf16"])
 def test_grouped_queries_cost_stock_nothing_more_where_there_is_flash_attention(card, dtype):
     assert usage_of(attention(key_heads=2, dtype=dtype), card).spared_seconds == 0
+
+
+def test_grouped_queries_cost_stock_nothing_more_where_the_efficient_kernel_takes_them(monkeypatch):
+    older = usage_of(attention(key_heads=2), growth=128)
+    monkeypatch.setattr("autoprec.profiling.meter.EFFICIENT_TAKES_GROUPS", True)
+    newer = usage_of(attention(key_heads=2), growth=128)
+    assert older.spared_seconds > newer.spared_seconds == 0
+    assert newer.seconds < older.seconds
 
 
 def test_a_repeat_counts_once_whether_or_not_the_device_made_it(monkeypatch):

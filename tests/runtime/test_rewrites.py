@@ -118,7 +118,10 @@ def test_generation_with_a_cache_is_the_same_on_centred_keys():
     assert torch.allclose(torch.stack(found.logits), torch.stack(exact.logits), atol=2e-3)
 
 
-def test_fp32_attention_with_grouped_queries_stays_in_the_fused_kernel(device):
+def test_fp32_attention_with_grouped_queries_stays_in_the_fused_kernel(device, monkeypatch):
+    # On a CPU, the trace picks kernels as torch 2.13 does.
+    if device == "cpu":
+        monkeypatch.setattr("autoprec.runtime.fused_attention.EFFICIENT_TAKES_GROUPS", False)
     model = cases.causal(num_key_value_heads=1).to(device)
     engine = engine_for(model, overrides={"*.self_attn": "fp32"}, warmup_steps=0)
     trace, found = traced_step(model, engine)
