@@ -112,21 +112,22 @@ class MasterWeights:
     @contextlib.contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
         """Surrounds `optimizer.step()`."""
-        context, plan = self._context, self._context.tuner.plan
+        context, updates = self._context, self._context.tuner.plan.updates
+        # A closure makes the run's first pass, and so fills in the plan, only within the step.
+        is_known = updates.kept is not None if updates else context.progress.steps > 0
         if optimizer not in update.attached and any(weight.requires_grad for weight in halves_in(optimizer)):
             # It has come, or got these weights, since the run was last checked over.
             self.settle()
         if optimizer in update.attached:
             say = functools.partial(context.journal.once, "storage")
-            options = Options(context.config.compile_update, context.from_replicas, say, self._note_figures)
+            options = Options(context.config.compile_update, context.from_replicas, say, self._note_figures, is_known)
             with patched(update.attach(optimizer), "options", options):
                 yield
             if optimizer not in self._described:
                 # Only the first update shows whether the extra bits have room.
                 self._described.add(optimizer)
                 self.describe()
-        # A closure makes the run's first pass, and so fills in the plan, only within the step.
-        elif plan.updates.kept is None if plan.updates else not context.progress.steps:
+        elif not is_known:
             weights = (w for group in optimizer.param_groups if measuring.rate_is_up(group) for w in group["params"])
             measure = measuring.watch_fp32([(one, upcast_from[one].dtype) for one in weights if one in upcast_from])
             yield

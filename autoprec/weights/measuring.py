@@ -38,12 +38,17 @@ class Shadows:
 
     def __init__(self) -> None:
         self._shadows: dict[torch.Tensor, _Shadow] = {}
-        self._followed = self._due = 0
+        self._steps_left = 0
 
-    def follow(self, weights: Sequence[StoredWeight]) -> Callable[[], Figures | None]:
-        """Call before the update, and the result after it. That syncs with the GPU in the first step and the last."""
-        if not self._shadows and weights and weights[0].steps >= self._due and rate_is_up(weights[0].group):
+    def follow(self, weights: Sequence[StoredWeight], is_urgent: bool) -> Callable[[], Figures | None]:
+        """Call before the update, and the result after it. A step that gives figures syncs with the GPU twice.
+
+        That is the last of the steps that are followed, or each one while it `is_urgent`.
+        """
+        is_due = weights and (is_urgent or _is_followed_from(weights[0].steps)) and rate_is_up(weights[0].group)
+        if is_due and not self._shadows:
             self._shadows = {one.weight: _Shadow(_middle(one), one.bits, one.is_flat) for one in _picked(weights)}
+            self._steps_left = _FOLLOWED_STEPS
         if not self._shadows:
             return lambda: None
         pairs = [(one, self._shadows[one.weight]) for one in weights if one.weight in self._shadows]
@@ -54,11 +59,10 @@ class Shadows:
         def finish() -> Figures | None:
             for (weight, shadow), (before, *_) in zip(pairs, moves, strict=True):
                 shadow.found += sample_of(weight.values(shadow.part)) - before
-            self._followed += 1
-            if self._followed == _FOLLOWED_STEPS:
-                steps = weights[0].steps if weights else self._due
-                self._shadows, self._followed, self._due = {}, 0, min(2 * steps, steps + _LONGEST_GAP)
-            elif self._followed > 1 or self._due:
+            self._steps_left -= 1
+            if not self._steps_left:
+                self._shadows = {}
+            elif not is_urgent:
                 return None
             return Figures(share_kept(moves), *_errors([(shadow, one.weight.numel()) for one, shadow in pairs]))
 
@@ -88,6 +92,11 @@ def rate_is_up(group: dict[str, Any]) -> bool:
     rate, highest = group.get("lr"), max(float(group.get(key) or 0.0) for key in ("initial_lr", "max_lr"))
     # Adafactor's may be None, and reading a tensor's would take a sync in each step.
     return not isinstance(rate, int | float) or 0 < 2 * rate >= highest
+
+
+def _is_followed_from(step: int) -> bool:
+    """It depends on the count of updates alone, so a resumed run measures the same steps."""
+    return step > _FOLLOWED_STEPS and (step % _LONGEST_GAP == 0 or step.bit_count() == 1)
 
 
 def _picked(weights: Sequence[StoredWeight]) -> Sequence[StoredWeight]:

@@ -25,5 +25,6 @@ class Options:
     from_replicas: Callable[[Any], list[Any]] = lambda value: [value]
     # Gets a sentence for the user, and a level of `logging`.
     say: Callable[[str, int], None] = lambda text, level: logging.getLogger("autoprec").log(level, "autoprec: %s", text)
-    # With this, updates are measured from time to time.
+    # With this, updates are measured from time to time, and as soon as possible until it `has_figures`.
     on_figures: Callable[[Figures], None] | None = None
+    has_figures: bool = False

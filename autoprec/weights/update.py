@@ -35,7 +35,6 @@ class Update:
     def __init__(self, options: Options) -> None:
         self.options, self.bits = options, BitStore()
         self._shadows, self._compiled = Shadows(), CompiledAdam()
-        self._has_measured_whole_step = False
         # Does what is left once the optimizer's own `step` has returned.
         self._finish: Callable[[Optimizer], None] | None = None
         self._handles: list[Any] = []
@@ -98,7 +97,7 @@ class Update:
 
     def _update_in_pieces(self, optimizer: Optimizer) -> None:
         weights, report = self._stored(optimizer, lambda weight: weight.grad is not None), self.options.on_figures
-        measure = self._shadows.follow(weights) if report else lambda: None
+        measure = self._shadows.follow(weights, not self.options.has_figures) if report else lambda: None
         update_in_pieces(weights, self._compiled.for_step(weights, self.options))
         if report and (figures := measure()):
             report(figures)
@@ -114,14 +113,13 @@ class Update:
 
     def _begin_whole_step(self, optimizer: Optimizer) -> WholeStep:
         step = WholeStep(optimizer, self._stored(optimizer, lambda weight: weight.requires_grad))
-        is_due = not self._has_measured_whole_step and all(map(rate_is_up, optimizer.param_groups[:1]))
+        is_due = not self.options.has_figures and all(map(rate_is_up, optimizer.param_groups[:1]))
         report = self.options.on_figures if is_due else None
         measure = watch_fp32([(one.values, one.owner.weight.dtype) for one in step.pieces] if report else [])
 
         def finish(optimizer: Optimizer) -> None:
             if report:
-                report(figures := measure())
-                self._has_measured_whole_step = figures.kept is not None
+                report(measure())
             step.finish(optimizer)
 
         self._finish = finish

@@ -58,7 +58,7 @@ def test_it_tells_what_bf16_weights_would_keep_and_which_cards_fit(tmp_path, cap
     low, high = (json.loads(doctor(capsys, folder, "--json", "--lr", rate)[1])["bf16_weights"] for rate in (1e-6, 1e-3))
     assert low["kept"] < 0.02 < 0.95 < high["kept"]
     large = sum(weight.numel() for name, weight in model.named_parameters() if "_proj" in name)
-    assert low["bytes"] == high["bytes"] == high["stock_bytes"] + large + 8 * (model.num_parameters() - large)
+    assert low["bytes"] == high["bytes"] == high["stock_bytes"] + large + 2 * (model.num_parameters() - large)
     assert high["stock_bytes"] > 8 * model.num_parameters()
     assert StorageFinding(1e-5, 0.09, 30 * 2**30, 0).lines[::2] == [
         "Stock bf16 would keep about 9% of each update. autoprec keeps all of it.",

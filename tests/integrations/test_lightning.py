@@ -154,14 +154,15 @@ def test_loss_code_that_overflows_runs_in_fp32_in_validation_too(tmp_path):
     assert float(trainer.callback_metrics["loss"]) == pytest.approx(exact, rel=1e-3)
 
 
-def test_16_bit_weights_are_upcast_and_resume_unrounded_and_stock_reads_the_checkpoint(tmp_path):
+def test_a_checkpoint_from_after_fit_has_the_extra_bits_of_16_bit_weights_and_stock_reads_it(tmp_path):
     batches, path = [cases.batch()], tmp_path / "saved.ckpt"
     module, trainer = Module(cases.causal().half(), 0.01), trainer_in(tmp_path)
     trainer.fit(module, loader(batches))
     trainer.save_checkpoint(path)
     resumed = Module(cases.causal().half())
     trainer_in(tmp_path).fit(resumed, loader(batches), ckpt_path=path)
-    assert {weight.dtype for weight in resumed.parameters()} == {torch.float32}
+    assert {weight.dtype for weight in resumed.parameters()} == {torch.float16}
+    assert all("autoprec_bits_v1" in state for state in torch.load(path)["optimizer_states"][0]["state"].values())
     assert same_weights(weights(resumed), weights(module))
     stock = trainer_in(tmp_path, precision="32-true", max_epochs=2)
     stock.fit(Module(cases.causal()), loader(batches), ckpt_path=path)

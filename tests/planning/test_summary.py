@@ -82,12 +82,13 @@ def test_the_share_of_an_update_that_stock_keeps_is_that_of_a_stock_run(rate, is
     def flat(model):
         return torch.cat([weight.detach().float().flatten() for weight in model.parameters()])
 
-    model, stock = cases.causal().bfloat16(), cases.causal().bfloat16()
+    model, stock, exact = cases.causal().bfloat16(), cases.causal().bfloat16(), cases.causal().bfloat16().float()
     start = flat(stock)
-    stock(**cases.batch(0)).loss.backward()
-    torch.optim.AdamW(stock.parameters(), rate).step()
+    for one in (stock, exact):
+        one(**cases.batch(0)).loss.backward()
+        torch.optim.AdamW(one.parameters(), rate).step()
     train(engine := AutoPrec(model, torch.optim.AdamW(model.parameters(), rate), {"dtype": "bf16"}), model, 1)
-    update, rounded = flat(model) - start, flat(stock) - start
+    update, rounded = flat(exact) - start, flat(stock) - start
     assert engine.plan.updates.kept == pytest.approx(float(rounded @ update / (update @ update)), abs=0.03)
     assert ("would keep" in engine.plan.verdict, "fine" in engine.plan.verdict) == (is_lost, not is_lost)
     assert Plan.from_dict(engine.plan.to_dict()).updates == engine.plan.updates

@@ -419,7 +419,7 @@ def test_the_figures_agree_with_a_whole_run_in_fp32_and_explain_their_noise(rate
         return training.run(31)
 
     true, stock, own = movements(script, make=functools.partial(adamw, lr=rate), on_figures=figures.append).values()
-    _, last = figures
+    last = figures[-1]
     assert least < last.error < most
     assert last.error == pytest.approx(float((own - true).norm() / true.norm()), rel=0.3)
     assert all(one.error < 0.01 + one.noise for one in figures)
