@@ -26,7 +26,7 @@ COMPARISONS = {
     "growth": [_SMALL, replace(_SMALL, layers=40), replace(_SMALL, length=640)],
     "long": [replace(workload, rows=1, length=LONG) for workload in _PYTHIA],
 }
-PARTS = (*COMPARISONS, "host", "curve", "bf16-curve", "lora-curve")
+PARTS = (*COMPARISONS, "host", "curve")
 WITHOUT_DOWNLOAD = ("random", "methods", "growth", "host")
 DEFAULT = ("pretrained", "long", *WITHOUT_DOWNLOAD)
 
@@ -55,12 +55,6 @@ def main() -> None:
         name, pairs = WORKLOADS["t5-small"].model, read_pairs(options.data, options.columns)
         results["curve"] = curves.fine_tune(name, pairs, options.steps, length=128)
         curves.draw(results["curve"], f"{name}, {options.steps} steps", options.out / "loss.png")
-    for part in (one for one in parts if one.endswith("-curve")):
-        begin(part)
-        name, pairs = WORKLOADS["smollm2"].model, read_pairs(options.data, options.columns)
-        results[part] = curves.fine_tune_in_bf16(name, pairs, options.steps, lora=part == "lora-curve")
-        how = "under LoRA" if part == "lora-curve" else "all weights at 1e-5"
-        curves.draw_evaluations(results[part], f"SmolLM2-135M loaded in bf16, {how}", options.out / f"{part}.png")
     begin(f"done\n\n{tables(results)}")
 
 

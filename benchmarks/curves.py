@@ -11,9 +11,8 @@ import torch
 import transformers as tf
 from accelerate.state import AcceleratorState
 
-from autoprec import AutoPrecTrainer, with_autoprec
+from autoprec import AutoPrecTrainer
 from autoprec.runtime.rehearsal import rehearsal
-from benchmarks.instruments import PeakBytes
 from benchmarks.workloads import encode
 
 HELD_OUT = 48
@@ -74,91 +73,6 @@ def fine_tune(name: str, pairs: list[tuple[str, str]], steps: int, length: int) 
                 "losses": [entry["loss"] for entry in history],
             }
     return results
-
-
-def fine_tune_in_bf16(name: str, pairs: list[tuple[str, str]], steps: int, lora: bool) -> dict[str, Any]:
-    """A causal model that is loaded in bf16: all its weights at 1e-5, or through TRL under its default LoRA."""
-    tokenizer = tf.AutoTokenizer.from_pretrained(name)
-    rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer([text for text, _ in pairs])["input_ids"]]
-    rows = [{key: ids[:64] for key, ids in row.items()} for row in rows if len(row["input_ids"]) >= 64]
-    held_out, results = min(8, len(rows) // 4), {}
-    for label in ("fp32", "stock bf16", "autoprec bf16"):
-        AcceleratorState._reset_state(True)
-        tf.set_seed(0)
-        model = tf.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32 if label == "fp32" else torch.bfloat16
-        )
-        with tempfile.TemporaryDirectory() as folder, rehearsal(model.device.type, model.dtype):
-            trainer = _causal_trainer(label, model, tokenizer, folder, rows[held_out:], rows[:held_out], steps, lora)
-            trainer.remove_callback(tf.PrinterCallback)
-            memory = _PeakOfSteps(trainer.model)
-            trainer.add_callback(memory)
-            trainer.train()
-        history = trainer.state.log_history
-        evaluations = {entry["step"]: entry["eval_loss"] for entry in history if "eval_loss" in entry}
-        results[label] = {
-            "losses": [entry["loss"] for entry in history if "loss" in entry],
-            "evaluations": evaluations,
-            "eval_loss": evaluations[steps],
-            "peak_bytes": memory.bytes.peak,
-            "plan": str(trainer.autoprec.plan) if label.startswith("autoprec") else None,
-        }
-    return results
-
-
-def _causal_trainer(
-    label: str, model: Any, tokenizer: Any, folder: str, train: Any, held_out: Any, steps: int, lora: bool
-) -> Any:
-    settings = {"max_steps": steps, "per_device_train_batch_size": 2, "lr_scheduler_type": "constant"}
-    settings |= {"eval_strategy": "steps", "eval_steps": max(steps // 6, 1), "eval_on_start": True}
-    settings |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    settings |= {"bf16": label != "fp32", "use_cpu": not torch.cuda.is_available()}
-    choose = with_autoprec if label.startswith("autoprec") else lambda kind: kind
-    if not lora:
-        args = tf.TrainingArguments(folder, learning_rate=1e-5, **settings)
-        return choose(tf.Trainer)(model, args, train_dataset=train, eval_dataset=held_out)
-    import trl
-    from datasets import Dataset
-
-    model_args = trl.ModelConfig(use_peft=True)
-    return choose(trl.SFTTrainer)(
-        model,
-        trl.SFTConfig(folder, learning_rate=2e-4, **settings),
-        train_dataset=Dataset.from_list(train),
-        eval_dataset=Dataset.from_list(held_out),
-        processing_class=tokenizer,
-        peft_config=trl.get_peft_config(model_args),
-    )
-
-
-class _PeakOfSteps(tf.TrainerCallback):
-    """Over the first three, which hold autoprec's warm-up. Counting slows them down."""
-
-    def __init__(self, model: Any) -> None:
-        self.bytes, self._model = PeakBytes(), model
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if not state.global_step:
-            self.bytes = PeakBytes(self._model.parameters()).__enter__()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if state.global_step == min(3, state.max_steps):
-            self.bytes.__exit__(None, None, None)
-
-
-def draw_evaluations(results: dict[str, Any], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 3.1), layout="constrained")
-    axes = figure.subplots()
-    for (label, result), (colour, width) in zip(results.items(), _STYLES, strict=True):
-        steps, losses = zip(*result["evaluations"].items(), strict=True)
-        label = f"{label}: peak memory {result['peak_bytes'] / 2**30:.2f} GiB"
-        axes.plot(list(map(int, steps)), losses, color=colour, linewidth=width, label=label)
-    axes.set(xlabel="step", ylabel="loss on held-out rows", title=title)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower left")
-    figure.savefig(path, dpi=110)
 
 
 def draw(results: dict[str, Any], title: str, path: Path) -> None:

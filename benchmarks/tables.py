@@ -24,8 +24,6 @@ def tables(results: dict[str, Any]) -> str:
         sections += ["## Warm-up as a model grows\n", _growth(results["growth"])]
     if "curve" in results:
         sections += ["## Fine-tuning\n", _curve(results["curve"])]
-    for part in ("bf16-curve", "lora-curve"):
-        sections += [f"## {part}\n", _in_bf16(results[part])] if part in results else []
     return "\n".join(sections)
 
 
@@ -88,12 +86,3 @@ def _curve(runs: dict[str, Any]) -> str:
         for name, run in runs.items()
     ]
     return markdown(["Run", "Eval loss before", "After", "Steps lost"], rows).replace("nan", "NaN")
-
-
-def _in_bf16(runs: dict[str, Any]) -> str:
-    rows = []
-    for name, run in runs.items():
-        apart = max(abs(a / b - 1) for a, b in zip(run["losses"], runs["fp32"]["losses"], strict=True))
-        ends = (f"{loss:.4f}" for loss in (run["evaluations"][0], run["eval_loss"]))
-        rows.append([name, *ends, f"{apart:.2%}", f"{run['peak_bytes'] / 2**30:.2f}"])
-    return markdown(["Run", "Eval loss before", "After", "A step's loss, most from fp32's", "Peak (GiB)"], rows)
