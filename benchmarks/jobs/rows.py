@@ -35,6 +35,11 @@ def split(run: Run, tokenizer: Any) -> tuple[Dataset, Dataset]:
         # The shortest quarter, since the length cap would leave little of a long pair's answers to tell apart.
         limit = sorted(map(_characters, rows))[len(rows) // 4]
         rows = [row for row in rows if _characters(row) <= limit]
+    elif job.trainer == "sft" and run.rows == "plain":
+        # Only the answer is scored, so the cap must not cut it.
+        rows = [row for row in rows if len(tokenizer.encode(f"{row['question']}\n{row['answer']}")) < job.length]
+    if len(rows) < 2:
+        raise ValueError(f"{FILES[job.trainer]} has under two rows that fit. Pass other --data, or a larger --length.")
     count = min(job.held_out, len(rows) // 2)
     held_out, rest = rows[:count], rows[count:]
     random.Random(run.seed).shuffle(rest)
@@ -57,7 +62,8 @@ def _dataset(rows: list[dict[str, str]], run: Run, tokenizer: Any) -> Dataset:
 def _question(row: dict[str, str], chat: bool) -> dict[str, Any]:
     if chat:
         return {"messages": _turn("user", row["question"]) + _turn("assistant", row["answer"])}
-    return {"text": f"{row['question']}\n{row['answer']}"}
+    # TRL then takes the loss on the answer alone. With the question in it, a short run gains too little to compare.
+    return {"prompt": row["question"] + "\n", "completion": row["answer"]}
 
 
 def _preference(row: dict[str, str], chat: bool) -> dict[str, Any]:
