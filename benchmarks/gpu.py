@@ -21,6 +21,7 @@ import torch
 from torch import nn
 
 from autoprec.hardware import Hardware
+from autoprec.weights import update
 from benchmarks import host, llama_steps, output, planted, setups
 from benchmarks.estimate import T4, TOKENS, Card, card_named
 from benchmarks.instruments import gradient_error, now, syncs_in
@@ -31,6 +32,7 @@ from benchmarks.workloads import Batch
 # Each method is timed for about this long, spread over this many runs.
 _TIMED_SECONDS = 2.0
 _RUNS = 3
+_RATE = 1e-5
 # A batch that does not fit is halved, down to this many tokens.
 _FEWEST_TOKENS = 512
 # No case starts later than this many seconds in, so that the last one ends before scripts/gpu interrupts it.
@@ -82,7 +84,7 @@ CASES = (
     Case("pythia-like, bf16, rows of 2,048", planted.pythia, 2048, "bf16", settings={}, rehearsed=False),
     _llama_case("1B Llama + LoRA, no dropout", "lora-no-dropout", rehearsed=False),
     _llama_case("2-layer Llama + LoRA, no dropout", "two-layers-no-dropout", rehearsed=False),
-    _llama_case("1B Llama, all weights in bf16", "full", "bf16", settings={}),
+    _llama_case("1B Llama, all weights in bf16, eager update", "full", "bf16", settings={"compile_update": False}),
     Case("Gemma-like + LoRA", planted.gemma),
     _llama_case("1B Llama + QLoRA, checkpointing", "qlora", library="bitsandbytes"),
     Case("Mixture of experts", planted.mixtral),
@@ -90,6 +92,13 @@ CASES = (
     Case("T5-like, fp32 modules", planted.t5, settings={"overrides": {"*.wo": "fp32"}}, rehearsed=False),
     *(Case(f"pythia-like, {setup}", planted.pythia, setup=setup) for setup in setups.DISTRIBUTED),
     # Last, since compiling takes longer than all else.
+    _llama_case(
+        "1B Llama, all weights in bf16, compiled update",
+        "full",
+        "bf16",
+        settings={"compile_update": True},
+        rehearsed=False,
+    ),
     _llama_case("2-layer Llama + LoRA, beside peers", "two-layers", has_peers=True),
     Case("pythia-like, 3 layers, Inductor", functools.partial(planted.pythia, layers=3), setup="inductor"),
     _llama_case("1B Llama + LoRA, beside peers", "lora", has_peers=True, rehearsed=False),
@@ -175,8 +184,13 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
         row[name] = {"gradient_error": gradient_error(setups.whole_gradients(method.model), exact)}
         method.update()
     del exact
+    # No dispatch mode can see into the compiled update.
+    has_estimate = not (case.setup or case.settings.get("compile_update"))
     for name, method in pair.items():
-        row[name] |= _costs(method, batch, device, card if not case.setup else None)
+        row[name] |= _costs(method, batch, device, card if has_estimate else None)
+        # Until now the weights had to stay those of `exact`.
+        method.optimizer.param_groups[0]["lr"] = _RATE
+        row[name]["update_seconds"] = statistics.median(_update_seconds(method, batch) for _ in range(_RUNS))
 
     steps = 1 if tiny else max(2, round(_TIMED_SECONDS / _RUNS / _seconds(stock, [batch])))
     runs: dict[str, list[float]] = {name: [] for name in pair}
@@ -190,6 +204,8 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
     row["profile"] = "" if device == "cpu" else "".join(f"{name}\n{_profile(pair[name], batch)}" for name in pair)
     if not row["autoprec"]["gradient_error"] <= own.engine.config.tolerance:
         row["failure"] = "the gradient error is above the tolerance"
+    if case.settings.get("compile_update") and update.attached[own.optimizer]._compiled._has_failed:
+        row["failure"] = "the update was not compiled, so these are the eager one's times"
     row["peers"] = {}
     for name, peer in setups.peers(device, tiny).items() if original else ():
         with peer(copy.deepcopy(original).to(device)) as changed:
@@ -216,6 +232,14 @@ def _seconds(method: Method, batches: Sequence[Batch]) -> float:
     for batch in batches:
         method.step(batch)
     return (now() - start) / len(batches)
+
+
+def _update_seconds(method: Method, batch: Batch) -> float:
+    """Of clipping and the optimizer alone."""
+    method.backward(batch)
+    start = now()
+    method.update()
+    return now() - start
 
 
 def _costs(method: Method, batch: Batch, device: str, card: Card | None) -> dict[str, Any]:
@@ -258,7 +282,7 @@ def table(results: dict[str, Any]) -> str:
         times, ratios = [], []
         for key in ("step_seconds", "estimated_seconds"):
             times.append(f"{1e3 * stock[key]:.1f}" if key in stock else "")
-        for key in ("step_seconds", "estimated_seconds", "step_bytes"):
+        for key in ("step_seconds", "estimated_seconds", "update_seconds", "step_bytes"):
             ratios.append(f"{own[key] / stock[key]:.2f}" if key in stock else "")
         rows.append(
             [
@@ -274,7 +298,8 @@ def table(results: dict[str, Any]) -> str:
     if "host" in results:
         notes.append(host.sentence(results["host"]) + "\n")
     estimates = f"Estimates are for a {card}." if (card := results["estimated_for"]) else "This card has no estimate."
-    times = ["Stock step (ms)", "Its estimate", "Step / stock", "Its estimate", "Step memory / stock"]
+    times = ["Stock step (ms)", "Its estimate", "Step / stock", "Its estimate"]
+    times += ["Update / stock", "Step memory / stock"]
     header = ["Case", "Plan", "Batch", *times, "Syncs, stock / autoprec", "Gradient error, likewise"]
     return "\n".join([f"{results['machine']}. {estimates}\n", output.markdown(header, rows, words=2), *notes])
 

@@ -1,4 +1,4 @@
-"""The ways to take a training step that the benchmark compares. The learning rate is 0 in all of them."""
+"""The ways to take a training step that the benchmark compares. They take the optimizer that they are given."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import python
 
+from autoprec.weights import compiled
 from benchmarks import gpu
 
 
@@ -21,6 +22,23 @@ def test_a_batch_is_halved_until_it_fits_and_a_case_that_never_does_is_skipped(f
     row = gpu.attempt(gpu.CASES[0], "cpu", None, 4096, tiny=True)
     assert sizes == tried
     assert list(row) == ([] if fits else ["skipped"])
+
+
+@pytest.mark.parametrize("kind", ["eager", "compiled"])
+def test_each_update_of_16_bit_weights_is_timed_at_a_real_learning_rate(kind, monkeypatch):
+    rates = []
+
+    def kernel(*operands):
+        rates.append(float(operands[6][0]))
+        compiled._adam(*operands)
+
+    monkeypatch.setattr(compiled, "fault_on", lambda device: None)
+    monkeypatch.setattr(compiled, "_kernel", lambda: kernel)
+    (case,) = (one for one in gpu.CASES if f"{kind} update" in one.name)
+    row = gpu.measure(case, "cpu", None, 24, tiny=True)
+    assert "failure" not in row
+    assert all("update_seconds" in row[method] for method in ("stock", "autoprec"))
+    assert rates[-1:] == ([pytest.approx(1e-5)] if kind == "compiled" else [])
 
 
 @pytest.mark.slow
