@@ -9,6 +9,7 @@ from unittest import mock
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DISABLE_TELEMETRY"] = "1"
 os.environ.pop("AUTOPREC_CONFIG", None)
+os.environ["AUTOPREC_STRICT"] = "1"
 
 import pytest
 import simulated_cuda

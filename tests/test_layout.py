@@ -15,7 +15,7 @@ from autoprec.session.session import Session
 ROOT = Path(__file__).parent.parent
 LAYERS = (
     "__main__ cli merge export doctor recipe data integrations reporting session calls tuning storage profiling replay"
-    " weights runtime planning hardware config files decoding console _compat errors"
+    " weights runtime planning hardware config files decoding console own_errors _compat errors"
 )
 FACADE = """add add_auxiliary add_optimizer start guard finish release remove computing user_code forward backward call
     infer check update close_step state plan config scaler journal status"""

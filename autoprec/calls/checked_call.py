@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autoprec.own_errors import tolerated
 from autoprec.profiling.agreement import failing_together
 from autoprec.profiling.probe import Batch, OutputKey, is_broken
 from autoprec.replay.caches import following_the_plan, saved_cache
@@ -48,7 +49,7 @@ class CheckedCall:
         if self.is_exact:
             # 16 bits may still have the memory for it, or else raise what is the caller's to see.
             together = failing_together(self.context.ranks)
-            with contextlib.suppress(Exception), together, self._in_fp32(), following_the_plan(self._caches):
+            with tolerated(), together, self._in_fp32(), following_the_plan(self._caches):
                 return again()
             _undo([rewind, *restores])
         outputs, is_sound = self._attempt(run)

@@ -18,6 +18,7 @@ from autoprec.calls.auxiliary.finder import AuxiliaryFinder
 from autoprec.calls.checked_call import CheckedCall
 from autoprec.calls.loss_code import LossCode
 from autoprec.calls.output_checks import OutputChecks
+from autoprec.own_errors import tolerated
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, OutputKey
 from autoprec.replay.caches import following_the_plan, forked
@@ -218,7 +219,7 @@ class ModelCalls:
             checked.review = lambda outputs: refit if checks.first_saturates(outputs) and not is_due else None
         if is_first_to_train and self._loss_code.records:
             # A record has to save, from its first call on, the state that such a call changes.
-            with contextlib.suppress(Exception), for_this_thread(run=self._models, dry_run=True):
+            with tolerated(), for_this_thread(run=self._models, dry_run=True):
                 context.prober.dry_run(probe)
 
     def _outputs(

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from autoprec.own_errors import raise_if_own
 from autoprec.profiling.half_only import HalfOnlyModules
 from autoprec.profiling.tracker import Tracker, repeated_blocks
 from autoprec.replay.snapshot import Snapshots
@@ -85,6 +86,7 @@ class FallbackRunner:
             try:
                 result = attempt(way)
             except Exception as error:
+                raise_if_own(error)
                 if not self._can_try_again() or (offload and is_out_of_memory(error)):
                     raise
                 if is_out_of_memory(error):

@@ -12,6 +12,7 @@ import torch
 
 from autoprec._compat.features import Feature, lacking
 from autoprec.errors import AutoPrecError
+from autoprec.own_errors import raise_if_own
 from autoprec.planning.cost import Costs, Usage
 from autoprec.planning.parts import Part
 from autoprec.planning.policy import Policy
@@ -190,6 +191,7 @@ class Prober:
 
     def may_be_precision(self, error: BaseException) -> bool:
         """Whether a wider plan could cure the exception of a 16-bit pass. Only a pass in fp32 can tell for sure."""
+        raise_if_own(error)
         # Under FSDP, a rank that has left its pass early would keep the others waiting.
         if self.models.sharded:
             return is_overflow_error(error)

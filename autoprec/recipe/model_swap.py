@@ -1,9 +1,8 @@
-"""Replaces the model in a folder, so that a kill at any moment leaves the whole old model or the whole new one.
+"""Replaces the model in a folder, so that a kill at any moment loses neither model, and leaves no mix that loads.
 
 A model is several files, and the folder may hold the user's own, so no single rename can do it. The new files are
-written to `new` in a hidden draft folder, and the old ones get a second name in `old`. Each name in the folder then
-becomes a symbolic link through `current`, which points at `old`. One rename points it at `new`. Last, `_settle`
-replaces each link by its file. After a kill, the next swap in that folder does the settling.
+written to `new` in a hidden draft folder, and the old ones are moved to `old` there. Renaming `new` to `current`
+puts the new model in force. `_settle` moves the files of the one in force into the folder, after a kill too.
 """
 
 from __future__ import annotations
@@ -97,28 +96,11 @@ def _swap(draft: Path, folder: Path) -> None:
 
     leaving = [*ours, *others, *([RECORD_FILE] if owned.recorded else [])]
     aside = aside_places(folder, others)
-    if _can_link(draft) and not any((folder / name).is_dir() for name in others):
-        _swap_by_links(draft, leaving, aside)
-    else:
-        # The config leaves first and comes last, so a kill leaves a folder that does not load until it is settled.
-        for name in sorted(leaving, key=lambda name: name not in CONFIGS):
-            (folder / name).rename(aside.get(name) or _with_parent(draft / "old" / name))
-        new.rename(draft / "current")
-
-
-def _swap_by_links(draft: Path, leaving: list[str], aside: dict[str, Path]) -> None:
-    folder, link = draft.parent, draft / "link"
-    for name, place in [*aside.items(), *((name, draft / "old" / name) for name in leaving)]:
-        if (folder / name).is_symlink():
-            _with_parent(place).symlink_to((folder / name).resolve())
-        else:
-            os.link(folder / name, _with_parent(place))
-    (draft / "current").symlink_to("old", target_is_directory=True)
-    for name in dict.fromkeys([*leaving, *_files(draft / "new")]):
-        link.symlink_to(_link_text(draft, name))
-        link.replace(_with_parent(folder / name))
-    link.symlink_to("new", target_is_directory=True)
-    link.replace(draft / "current")
+    # The config leaves first and comes last, so a kill leaves a folder that does not load until it is settled.
+    # An index leaves after its shards, which nothing else names.
+    for name in sorted(leaving, key=lambda name: (name not in CONFIGS, name.endswith(".index.json"))):
+        (folder / name).rename(aside.get(name) or _with_parent(draft / "old" / name))
+    new.rename(draft / "current")
 
 
 def _settle(draft: Path) -> None:
@@ -128,29 +110,15 @@ def _settle(draft: Path) -> None:
     names = {*_files(side), *_files(draft / "old"), *_files(draft / "new")}
     for name in sorted(names, key=lambda name: (name in CONFIGS, name)):
         path = folder / name
-        is_link = path.is_symlink() and path.readlink() == _link_text(draft, name)
-        if os.path.lexists(side / name) and (is_link or not os.path.lexists(path)):
-            (side / name).replace(_with_parent(path))
-        elif is_link:
+        # The drafts of earlier releases were reached through links.
+        if path.is_symlink() and draft.name in path.readlink().parts:
             path.unlink()
-            remove_empty_parents(folder, name)
+        if os.path.lexists(side / name) and not os.path.lexists(path):
+            (side / name).replace(_with_parent(path))
+        remove_empty_parents(folder, name)
     # Without `current`, what is left of the old model would count as in force.
     shutil.rmtree(draft / "old", ignore_errors=True)
     shutil.rmtree(draft, ignore_errors=True)
-
-
-def _can_link(draft: Path) -> bool:
-    """FAT and some mounted drives have no links, and Windows cannot rename over a link to a folder."""
-    try:
-        os.link(draft / "new" / RECORD_FILE, draft / "hard")
-        (draft / "soft").symlink_to("hard")
-    except OSError:
-        return False
-    return os.name != "nt"
-
-
-def _link_text(draft: Path, name: str) -> Path:
-    return Path(*[".."] * name.count("/"), draft.name, "current", name)
 
 
 def _shards(folder: Path) -> list[str]:

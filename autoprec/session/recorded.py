@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from autoprec.calls.auxiliary.finder import AuxiliaryFinder
 from autoprec.calls.loss_code import LossCode
+from autoprec.own_errors import raise_if_own, tolerated
 from autoprec.profiling.probe import Batch
 from autoprec.profiling.sketch import distance, sketch
 from autoprec.replay.record import Record
@@ -71,7 +71,7 @@ class RecordedLoss:
         """Only a backward pass frees a graph that was kept, which would otherwise outlive the next forward pass."""
         gradients = self._context.gradients
         undone, no_hooks = self._context.prober.snapshots.undone(), without_hooks(gradients.weights)
-        with contextlib.suppress(Exception), undone, no_hooks, gradients.set_aside():
+        with tolerated(), undone, no_hooks, gradients.set_aside():
             gradients.trial_backward(loss * 0)
 
     def _has_all_ranks(self) -> bool:
@@ -169,6 +169,7 @@ class RecordedLoss:
         try:
             tape.rerun()
         except Exception as error:
+            raise_if_own(error)
             logger.debug("autoprec: a replay raised.", exc_info=error)
             return False
         if exact is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -14,18 +13,16 @@ from torch.utils.hooks import RemovableHandle
 from autoprec._compat.pickles import Pickled
 from autoprec._compat.torch_private import is_joining
 from autoprec.errors import name_some
-from autoprec.planning.figures import percent
+from autoprec.own_errors import tolerated
 from autoprec.planning.names import fold, is_adapter
 from autoprec.profiling.probe import Batch, Prober, Reference
-from autoprec.profiling.rounded import Rounded, rounded_buffers
+from autoprec.profiling.rounded import rounded_buffers
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.models import Models
 from autoprec.runtime.tensors import floats
 from autoprec.storage.journal import Journal
 
-# A rounded buffer that moves the gradients by less is not worth a warning.
-_NOTABLE_ERROR = 0.01
 _CLIPPED = 128
 
 
@@ -38,7 +35,6 @@ class Audit:
     def __init__(self, prober: Prober, journal: Journal) -> None:
         self._prober, self._journal = prober, journal
         self.reach_is_known = False
-        self._told_of_rounding = False
         self._shown: tuple[object, torch.Tensor] | None = None
         self._repairs: list[RemovableHandle] = []
 
@@ -79,7 +75,7 @@ class Audit:
         if not all(prober.ranks.gather(is_telling())):
             return False
         # A model that cannot be measured gets no repair, and is judged all the same.
-        with contextlib.suppress(Exception):
+        with tolerated():
             if self._rebind() or (batch is not None and held and self._reconnect(batch, missing)):
                 return True
         raise journal.stop(_why_nothing_trains(prober.models, prober.gradients))
@@ -103,7 +99,7 @@ class Audit:
                 logging.WARNING,
             )
 
-    def check_reference(self, batch: Batch, reference: Reference, in_warm_up: bool) -> None:
+    def check_reference(self, reference: Reference, in_warm_up: bool) -> None:
         """Say what a comparison with `reference` cannot see."""
         if reference.unverified:
             self._journal.once(
@@ -114,12 +110,16 @@ class Audit:
                 logging.WARNING,
                 key="narrow",
             )
-        # The error grows with the rows' length, so each batch of warm-up gets its chance to show it.
-        if in_warm_up and not self._told_of_rounding:
-            with contextlib.suppress(Exception):
-                for rounded in rounded_buffers(self._prober, batch, reference, _NOTABLE_ERROR):
-                    self._told_of_rounding = True
-                    self._journal.warn("audit", _rounding_message(rounded))
+        if in_warm_up and (rounded := rounded_buffers(self._prober.models.modules)):
+            dtype = next(iter(rounded.values()))
+            self._journal.once(
+                "audit",
+                f"buffers have been rounded to 16 bits, as model.to({dtype}) does: {name_some(fold(rounded))}. With "
+                "rotary frequencies, that puts the gradients of long rows several percent off. The plan's gradient "
+                "error leaves that out, and no plan can undo it. If the model was cast, load it again with "
+                f"from_pretrained(..., dtype={dtype}) and no cast afterwards, or cast only its parameters.",
+                logging.WARNING,
+            )
 
     @property
     def repairs(self) -> int:
@@ -176,15 +176,6 @@ class Audit:
             f"frozen layers. Repaired: the output of {name_some(sources)} now requires a gradient.",
         )
         return True
-
-
-def _rounding_message(rounded: Rounded) -> str:
-    return (
-        f"the buffer {name_some(fold(rounded.names))} has been rounded to 16 bits, as model.to({rounded.dtype}) does. "
-        f"That alone moves the gradients by an estimated {percent(rounded.error)}, which the plan's gradient error "
-        "leaves out and no plan can undo. Load the model again, with "
-        f"from_pretrained(..., dtype={rounded.dtype}) and no cast afterwards, or cast only its parameters."
-    )
 
 
 def _left_out(models: Models, gradients: Gradients) -> dict[str, torch.Tensor]:

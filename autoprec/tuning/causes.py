@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from autoprec.errors import name_some
+from autoprec.own_errors import is_own, raise_if_own
 from autoprec.profiling.nan_source import NanSource
 from autoprec.profiling.probe import Batch, Prober
 from autoprec.profiling.tracker import Call, Tracker
@@ -44,10 +45,12 @@ NOT_REPRODUCED = (
 
 def cannot_measure(error: Exception) -> str:
     """The reason to give for a measuring pass that has raised `error`. Its traceback goes to the debug log."""
+    raise_if_own(error)
     logger.debug("autoprec: a measuring pass raised.", exc_info=error)
     if isinstance(error, torch.OutOfMemoryError):
         return "a pass in fp32 does not fit in memory."
-    return f"a measuring pass raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    source = "a bug in autoprec, and nothing in your model," if is_own(error) else "a measuring pass"
+    return f"{source} raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
 def not_examined(reason: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import math
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autoprec.own_errors import tolerated
 from autoprec.planning.isolate import isolate
 from autoprec.planning.plan import Entry, Plan, rounding_reason
 from autoprec.planning.policy import Policy
@@ -66,7 +66,7 @@ def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool) -> float
 
     watched, before = dataclasses.replace(batch, run=run), tuner.plan
     # The call itself raises whatever is the caller's to see.
-    with contextlib.suppress(Exception):
+    with tolerated():
         reference, exact = prober.reference(watched), seen.copy()
         if not reference.finite:
             return None

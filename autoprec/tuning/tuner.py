@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from autoprec.config import AutoPrecConfig
+from autoprec.own_errors import raise_if_own
 from autoprec.planning.figures import percent
 from autoprec.planning.loss_scale import LossScale
 from autoprec.planning.parts import part_limit
@@ -134,7 +135,8 @@ class Tuner:
         try:
             if (reference := prober.reference(forward)).finite:
                 self.fit(prober, forward, reference, 1.0, calibrate=False)
-        except Exception:
+        except Exception as error:
+            raise_if_own(error)
             # It would fail again on every call.
             self.progress.profiled = True
 

@@ -250,7 +250,7 @@ class Verifier:
             reference = prober.reference(batch)
         if not reference.finite:
             return None
-        self._audit.check_reference(batch, reference, in_warm_up=bool(tuner.progress.warmup_left))
+        self._audit.check_reference(reference, in_warm_up=bool(tuner.progress.warmup_left))
         is_new = reference.has_gradient and (self._note_sizes(batch) or self._has_lost_scale)
         result = tuner.verify(prober, batch, reference, caveat, is_new)
         self._has_lost_scale &= not reference.has_gradient

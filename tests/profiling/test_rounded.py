@@ -27,29 +27,27 @@ def with_only_its_weights_cast():
 
 
 @pytest.mark.parametrize("front_end", EVERY)
-def test_a_cast_of_the_whole_model_is_warned_of_once(front_end, tmp_path):
+def test_a_cast_of_the_whole_model_is_named_once_though_warm_up_has_only_short_rows(front_end, tmp_path):
     exact, rounded = (fp32_gradients(one, [BATCH]) for one in (with_only_its_weights_cast(), attentive().bfloat16()))
-    assert (cost := gradient_error(rounded, exact)) > 0.05
+    assert gradient_error(rounded, exact) > 0.05
     model = attentive().bfloat16()
     before = model.model.rotary_emb.inv_freq
-    found = run(front_end, model, [BATCH] * 2, tmp_path, dtype="bf16")
+    found = run(front_end, model, [cases.batch(), cases.batch(), BATCH], tmp_path, dtype="bf16")
     (message,) = (event["message"] for event in found.told("audit"))
-    assert "model.rotary_emb.inv_freq has been rounded" in message
+    assert "have been rounded to 16 bits, as model.to(torch.bfloat16) does: model.rotary_emb.inv_freq" in message
     assert "from_pretrained(..., dtype=torch.bfloat16)" in message
-    assert cost / 3 < float(message.partition("estimated ")[2].partition("%")[0]) / 100 < cost * 3
     assert model.model.rotary_emb.inv_freq is before
 
 
 def test_a_cast_back_to_fp32_does_not_hide_it(said):
     model = attentive().bfloat16().float()
     engine_for(model).backward(lambda: loss_of(model, BATCH))
-    assert "inv_freq has been rounded" in said()
+    assert "does: model.rotary_emb.inv_freq" in said()
 
 
-def test_exact_and_harmless_buffers_are_passed_over(said):
+def test_exact_buffers_are_passed_over(said):
     model = with_only_its_weights_cast()
     model.register_buffer("counts", torch.arange(200.0).bfloat16())
-    model.register_buffer("gains", torch.linspace(0.9, 1.1, 64).bfloat16())
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * model.gains * model.counts[199].cos())
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * model.counts[199].cos())
     engine_for(model).backward(lambda: loss_of(model, BATCH))
     assert "rounded" not in said()

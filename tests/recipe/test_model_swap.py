@@ -1,6 +1,5 @@
-"""Replacing a model deletes only what autoprec wrote, and a kill at any moment leaves one whole model."""
+"""Replacing a model deletes only what autoprec wrote, and a kill at any moment loses no model."""
 
-import errno
 import itertools
 import json
 import os
@@ -62,40 +61,39 @@ def after_each_change(monkeypatch, folder, replace):
     return copies
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs links")
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize(("old", "new"), [(WHOLE, SHARDED), (SHARDED, ADAPTER)])
-def test_a_kill_at_any_moment_leaves_the_old_model_or_the_new(tmp_path, monkeypatch, recorded, old, new):
+def test_a_kill_leaves_no_mix_that_loads_and_the_next_run_mends_it(tmp_path, monkeypatch, recorded, old, new):
     folder = tmp_path / "out"
     old = old if recorded else {name: text for name, text in old.items() if "/" not in name}
     (save if recorded else write)(folder, old)
     write(folder, USERS)
-    outcomes = []
     for killed in after_each_change(monkeypatch, folder, lambda: save(folder, new)):
         left = seen(killed)
-        outcomes.append([old | USERS, new | USERS].index(left))
+        assert left in (old | USERS, new | USERS) or left.keys().isdisjoint(["config.json", "adapter_config.json"])
         settle_drafts(killed)
-        assert seen(killed) == left
-        assert not any(path.is_symlink() or path.name.startswith(".autoprec") for path in killed.rglob("*"))
+        # A model that autoprec did not write is moved aside, and may be so in part.
+        assert seen(killed) == new | USERS or seen(killed) | seen(killed / "_replaced-1") == old | USERS
+        assert not any(path.name.startswith(".autoprec") for path in killed.rglob("*"))
         save(killed, ADAPTER)
         assert seen(killed) == ADAPTER | USERS
-    assert outcomes == sorted(outcomes)
-    assert set(outcomes) == {0, 1}
+    assert seen(folder) == new | USERS
     assert seen(folder / "_replaced-1") == ({} if recorded else old)
 
 
-def test_without_links_a_kill_leaves_no_mix_that_loads_and_the_next_run_mends_it(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError(errno.EPERM, "no links here")
-
-    folder = tmp_path / "out"
-    save(folder, WHOLE)
-    monkeypatch.setattr(os, "link", refuse)
-    for killed in after_each_change(monkeypatch, folder, lambda: save(folder, SHARDED)):
-        assert seen(killed) in (WHOLE, SHARDED) or "config.json" not in seen(killed)
-        settle_drafts(killed)
-        assert seen(killed) in (WHOLE, SHARDED)
-    assert seen(folder) == SHARDED
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+@pytest.mark.parametrize(("side", "model"), [("old", WHOLE), ("new", SHARDED)])
+def test_the_links_that_a_killed_swap_of_an_earlier_release_has_left_become_files(tmp_path, side, model):
+    draft = tmp_path / f".autoprec-draft-{os.getpid()}"
+    write(draft / "old", WHOLE)
+    write(draft / "new", SHARDED)
+    (draft / "current").symlink_to(side)
+    for name in WHOLE | SHARDED:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(Path(*[".."] * name.count("/"), draft.name, "current", name))
+    settle_drafts(tmp_path)
+    assert seen(tmp_path) == model
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
 
 def test_a_file_that_the_user_has_changed_is_kept(tmp_path, capsys):

@@ -17,6 +17,7 @@ from autoprec._compat.torch_private import in_backward
 from autoprec.calls.auxiliary import owners
 from autoprec.calls.auxiliary.guard import AuxiliaryGuard
 from autoprec.calls.auxiliary.models import AuxiliaryModels
+from autoprec.own_errors import tolerated
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch
 from autoprec.runtime import observer, registry
@@ -70,7 +71,7 @@ class AuxiliaryFinder:
             return
         self._tried.add(key)
         # An exception has left the pass on every rank by now. The run's own passes will meet it too, and deal with it.
-        with contextlib.suppress(Exception), for_this_thread(run=self._models, dry_run=True):
+        with tolerated(), for_this_thread(run=self._models, dry_run=True):
             context.prober.dry_run(batch)
 
     def repeatable(self, batch: Batch, guarded: bool) -> Batch:

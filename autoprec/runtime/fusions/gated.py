@@ -40,7 +40,7 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
 
     def layer(name: str, given: torch.Tensor) -> torch.Tensor:
         calls[name] = given
-        return results[list(calls).index(name)]
+        return results[list(calls).index(name) % 3]
 
     members: dict[str, Any] = {}
     for name, child in module.named_children():
@@ -50,8 +50,10 @@ def _probe(module: nn.Module) -> tuple[Any, ...] | None:
             members[name] = functools.partial(class_forward(child), child)
         else:
             return None
-    output, ((activation, options), (product, _)) = operations_of(module, inputs, **members)
-    first, second, last = calls.values()
+    output, operations = operations_of(module, inputs, **members)
+    if len(operations) != 2 or len(calls) != 3 or operations[0][0] not in _ACTIVATIONS:
+        return None
+    ((activation, options), (product, _)), (first, second, last) = operations, calls.values()
     if product != "mul" or output is not results[2] or first is not inputs or second is not inputs:
         return None
     for gate in (0, 1):

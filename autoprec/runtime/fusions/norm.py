@@ -42,7 +42,8 @@ def _probe(module: Any) -> tuple[Any, ...] | None:
         output, operations = operations_of(module, inputs.to(of_inputs), **{name: weight.to(of_weight)})
         return output if {operation for operation, _ in operations} <= _OPERATIONS else None
 
-    found = result(torch.float32, torch.float32)
+    if not torch.is_tensor(found := result(torch.float32, torch.float32)):
+        return None
     numbers = [one for one in names_read(module) if type(vars(module).get(one)) is float]
     for epsilon, offset in itertools.product(numbers, (0, 1)):
         expected = inputs * torch.rsqrt(inputs.square().mean(-1, True) + getattr(module, epsilon)) * (weight + offset)

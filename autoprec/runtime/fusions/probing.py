@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import inspect
 import types
@@ -26,9 +25,9 @@ from autoprec._compat.torch_private import (
     without_autocast,
     without_dispatch_modes,
 )
+from autoprec.own_errors import tolerated
 from autoprec.runtime.wrapper import class_forward, home_of
 
-_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_DEREF", "DELETE_", "IMPORT_", "MAKE_FUNCTION")
 _TORCH = (torch, torch.Tensor, nn, F)
 _PLAIN = (type(None), int, float, str)
 _MOST_KNOWN = 1024
@@ -53,7 +52,7 @@ def by_settings(probe: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]
                 known.clear()
             known[key] = None
             # It may take other arguments, or need a GPU.
-            with contextlib.suppress(Exception), undisturbed():
+            with tolerated(), undisturbed():
                 known[key] = probe(module) if only_computes(module, class_forward(module)) else None
         return known[key]
 
@@ -61,23 +60,16 @@ def by_settings(probe: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]
 
 
 def only_computes(module: nn.Module, function: Any) -> bool:
-    """Whether nothing would be missed if `function`, a method of `module`, were not called, such as a counter."""
+    """Whether `function`, a method of `module`, names nothing but torch and the module's layers and settings."""
     if type(function) is not types.FunctionType or function.__code__.co_freevars:
         return False
-    for step in dis.get_instructions(function):
-        if step.opname.startswith(_EFFECTS):
-            return False
-        if step.opname == "LOAD_GLOBAL" and not any(function.__globals__.get(step.argval) is one for one in _TORCH):
-            return False
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not _is_harmless(module, step.argval):
-            return False
-    return True
+    return all(_is_harmless(module, name, function.__globals__) for name in function.__code__.co_names)
 
 
 def operations_of(module: nn.Module, inputs: torch.Tensor, **members: Any) -> tuple[Any, list[tuple[str, Any]]]:
     """The result of a copy of `module` that has these `members`, and its operations with their keywords.
 
-    They must be the same in training and in evaluation.
+    There is neither if they differ between training and evaluation, or if the call sets an attribute.
     """
     # It must reach none of the real layers or weights, as a `Sequential` would by iterating.
     members |= {"_modules": {name: members[name] for name in module._modules}, "_parameters": {}}
@@ -85,12 +77,13 @@ def operations_of(module: nn.Module, inputs: torch.Tensor, **members: Any) -> tu
     for training in (True, False):
         copy = object.__new__(type(module))
         vars(copy).update(vars(module), training=training, **members)
+        before = dict(vars(copy))
         with _Operations() as operations:
             result = class_forward(module)(copy, inputs)
+        if any(value is not before.get(name, copy) for name, value in vars(copy).items()):
+            return None, []
         found.append(operations.seen)
-    if found[0] != found[1]:
-        raise ValueError("it computes something else in training")
-    return result, found[0]
+    return (result, found[0]) if found[0] == found[1] else (None, [])
 
 
 def is_watched(region: Any, modules: Iterable[nn.Module]) -> bool:
@@ -177,8 +170,14 @@ def _setting(value: Any) -> Any:
     return tuple(map(_setting, value)) if isinstance(value, tuple) else type(value)
 
 
-def _is_harmless(module: nn.Module, name: str) -> bool:
-    """Whether an attribute of this name is a layer, a setting, a method that only computes, or one of torch's."""
+def _is_harmless(module: nn.Module, name: str, variables: dict[str, Any]) -> bool:
+    """Whether this name is that of a layer, a setting, a method that only computes, or something of torch's."""
+    if name in variables:
+        # It may be meant as an attribute: transformers has a global `silu` beside `nn.functional.silu`.
+        value = variables[name]
+        home = value.__name__ if inspect.ismodule(value) else str(getattr(value, "__module__", ""))
+        is_torchs = any(value is one or hasattr(one, name) for one in _TORCH)
+        return is_torchs and home.partition(".")[0] in ("torch", "transformers")
     if name in module._modules or name in module._parameters:
         return True
     if name in vars(module):

@@ -12,6 +12,7 @@ from torch import nn
 
 from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import applied, lean
+from autoprec.own_errors import tolerated
 from autoprec.runtime.fusions.probing import is_unpatched, undisturbed
 from autoprec.runtime.wrapper import class_forward
 
@@ -39,15 +40,13 @@ def _function_of(forward: Any) -> tuple[str, str] | None:
 def _rotates_halves(function: Any) -> bool:
     if not _is_stock(function):
         return False
-    with undisturbed():
+    with tolerated(), undisturbed():
         generator = torch.Generator().manual_seed(0)
         query, key, cos, sin = torch.randn(4, 2, 3, 5, 8, generator=generator, device="cpu", dtype=torch.float32)
-        try:
-            found = getattr(function, "forward", function)(query, key, cos[:, 0], sin[:, 0])
-            expected = _rotated(query, key, cos[:, :1], sin[:, :1], False)
-            return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))
-        except Exception:
-            return False
+        found = getattr(function, "forward", function)(query, key, cos[:, 0], sin[:, 0])
+        expected = _rotated(query, key, cos[:, :1], sin[:, :1], False)
+        return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))
+    return False
 
 
 def _is_stock(function: Any) -> bool:
