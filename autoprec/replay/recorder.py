@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec._compat import torch_private
-from autoprec._compat.torch_private import function_modes, set_function_modes, version
+from autoprec._compat.torch_private import function_modes, never_compiled, set_function_modes, version
 from autoprec.planning.figures import number
 from autoprec.planning.policy import FP16_MAX
 from autoprec.replay.calls import CallReplay
@@ -170,6 +170,7 @@ class Recorder:
             self._register(node, inputs, [], outputs)
         return outputs
 
+    @never_compiled
     def custom_function(self, ctx: Any, grad_enabled: bool, forward: Callable[..., Any], *args: Any) -> Any:
         """Runs `forward`. Its outputs get their place in the graph only afterwards."""
         cls: Any = torch_private.custom_function_of(ctx)
@@ -354,6 +355,7 @@ class _Operation:
         return (getattr(F, self._func.__name__, self._func) if is_functional else self._func)(*args, **kwargs)
 
 
+@never_compiled
 def _record_function(ctx: Any) -> None:
     for mode in function_modes():
         if isinstance(mode, _Mode) and mode.sees:

@@ -218,6 +218,19 @@ def test_it_is_verified_and_a_late_overflow_costs_no_step(loss, tmp_path, said):
     assert not torch.overrides._get_current_function_mode_stack()
 
 
+def test_a_compiled_loss_can_break_its_graph_in_a_custom_function(tmp_path):
+    class Breaks(Reversed):
+        @staticmethod
+        def forward(ctx, x):
+            torch._dynamo.graph_break()
+            return x.clone()
+
+    compiled = torch.compile(lambda outputs: Breaks.apply(outputs.float()).square().mean(), backend="eager")
+    script = script_for(lambda model, x: compiled(model(x)), [1] * 6, config={"warmup_steps": 1})
+    script.run("accelerate", tmp_path)
+    assert_like_fp32(script.errors(), 0.01)
+
+
 def test_a_hook_that_only_looks_sees_each_batch_once(tmp_path):
     seen = []
 
