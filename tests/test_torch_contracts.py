@@ -203,6 +203,13 @@ def test_custom_functions_can_be_intercepted_even_through_a_name_bound_earlier(f
     assert (double(leaf()).unique().item(), dict(vars(function))) == (2, members)
 
 
+def test_listeners_share_one_patch_and_each_hears_once():
+    heard = []
+    with private.on_custom_functions(heard.append), private.on_custom_functions(heard.append):
+        assert private.FunctionNode.__init__ is private._announce
+        assert [Double.apply(leaf()).grad_fn] == heard
+
+
 def test_a_custom_function_that_raises_is_left_as_it_was():
     members = dict(vars(DoubleWithSetup))
     with forwards_through(lambda node, forward, x: forward(x)[5]), pytest.raises(IndexError):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autoprec._compat.patching import intercept_once, intercepted, patched, patched_if_there
+from autoprec._compat.patching import intercept_once, patched, patched_if_there
 
 
 def find(name: str, otherwise: Any = None) -> Any:
@@ -43,6 +43,7 @@ never_compiled = find("torch:_disable_dynamo")
 _compile_context = find("torch._guards:CompileContext.try_get", lambda: None)
 # The class of each custom autograd function's `ctx`, which is also its node in the graph.
 FunctionNode = find("torch.autograd.function:BackwardCFunction", type("Missing", (), {}))
+_node_listeners: list[Callable[[Any], None]] = []
 
 
 def without_dispatch() -> Any:
@@ -191,12 +192,24 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def on_custom_functions(listener: Callable[[Any], None]) -> patched:
+@contextlib.contextmanager
+def on_custom_functions(listener: Callable[[Any], None]) -> Iterator[None]:
     """`listener` gets the node of each custom autograd function, before its forward pass and in its caller's grad mode.
 
     `apply` cannot serve: from torch 2.14 on, one that was bound to a name earlier goes straight into C++.
     """
-    return intercepted(FunctionNode, "__init__", lambda earlier, node: earlier(node) or listener(node))
+    _node_listeners.append(listener)
+    try:
+        with patched(FunctionNode, "__init__", _announce):
+            yield
+    finally:
+        _node_listeners.remove(listener)
+
+
+def _announce(node: Any) -> None:
+    # Several runs may have added the same one.
+    for listener in dict.fromkeys(_node_listeners):
+        listener(node)
 
 
 def intercept_forward(node: Any, handler: Callable[..., Any]) -> None:
