@@ -70,7 +70,7 @@ def _update(weight: StoredWeight, most: int, on_fault: Callable[[str], None]) ->
     for index, part in enumerate(parts):
         patterns = [weight.view(one)[part].view(torch.int16).detach() for one in tensors]
         try:
-            _kernel()(*patterns, weight.low(part).detach(), step, numbers, formats.dither(weight.steps, 16, device))
+            _kernel()(*patterns, weight.low(part).detach(), step, numbers, weight.dither(part, 16))
         except Exception as error:
             # Running out of memory alone may strike between two of its writes.
             if is_out_of_memory(error):

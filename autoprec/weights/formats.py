@@ -22,6 +22,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 # Prime, so that it lines up with no column of a matrix.
 _PERIOD = 32749
 _SAMPLED = 4096
+_LEVELS = 1024
 
 
 def join(high: torch.Tensor, low: torch.Tensor, dither: torch.Tensor | None = None) -> torch.Tensor:
@@ -68,14 +69,14 @@ def unstored_bits(high: torch.Tensor, low: torch.Tensor) -> int:
     return _LACKING[high.dtype] - 8 * low.element_size()
 
 
-@functools.lru_cache(maxsize=32)
-def dither(step: int, bits: int, device: torch.device) -> torch.Tensor:
-    """An integer of so many `bits`, for all values of a step. It has a dimension, so that it promotes other operands.
+def dither(number: int, bits: int, device: torch.device) -> torch.Tensor:
+    """An integer of so many `bits`, for the values of one piece. It has a dimension, so that it promotes others.
 
-    The golden ratio spreads it evenly over the steps, so no generator is needed, every rank agrees, and a resumed run
-    repeats it.
+    The golden ratio spreads it evenly over successive `number`s, so no generator is needed, every rank agrees, and a
+    resumed run repeats it.
     """
-    return torch.full((1,), int((step + 1) * _GOLDEN % 1 * 2**bits), dtype=torch.int32, device=device)
+    level = int((number + 1) * _GOLDEN % 1 * _LEVELS)
+    return _dithers(bits, device)[level : level + 1]
 
 
 def scattered(high: torch.Tensor, dtype: torch.dtype, gradient: torch.Tensor, step: int = 0) -> torch.Tensor:
@@ -114,6 +115,12 @@ def _copy_bits(bits: torch.Tensor, lowest: int, target: torch.Tensor) -> None:
     else:
         # Whole bytes need no shift, and so no second pass over the values.
         target.copy_(bits.unsqueeze(-1).view(target.dtype)[..., index])
+
+
+@functools.cache
+def _dithers(bits: int, device: torch.device) -> torch.Tensor:
+    """A slice of these launches no kernel."""
+    return torch.arange(1, 2 * _LEVELS, 2, dtype=torch.int32, device=device) * 2**bits // (2 * _LEVELS)
 
 
 @functools.cache

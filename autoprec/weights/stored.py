@@ -52,7 +52,7 @@ class StoredWeight:
 
     def __init__(self, optimizer: Optimizer, family: Family, position: tuple[int, int], bits: ExtraBits) -> None:
         self.optimizer, self.family, self.bits, self.steps = optimizer, family, bits, bits.steps
-        self.group = optimizer.param_groups[position[0]]
+        self.group, self._number = optimizer.param_groups[position[0]], position[1]
         weight = self.weight = self.group["params"][position[1]]
         self.settings = optimizers.begin_quantized_state(optimizer, weight, position) if family.state == "own" else {}
         state = optimizer.state.get(weight, {})
@@ -98,6 +98,11 @@ class StoredWeight:
         high, gradient = self._high[part], self._gradient_of(part)
         return formats.scattered(high, torch.int16, high if gradient is None else local(gradient), self.steps)
 
+    def dither(self, part: Part, bits: int) -> torch.Tensor:
+        """Each piece has its own. Were all to favour the same steps, a short run at a low rate would learn less."""
+        index = part.start // (part.stop - part.start) if isinstance(part, slice) else 0
+        return formats.dither(self.steps + self._number + index, bits, self._high.device)
+
     def values(self, part: Part) -> torch.Tensor:
         """In fp32, with all the bits that are kept."""
         high = self._high[part].contiguous()
@@ -107,7 +112,7 @@ class StoredWeight:
         """For the real update, which `store` ends."""
         high, low = self._high[part].contiguous(), self.low(part)
         unstored = formats.unstored_bits(high, low)
-        dither = formats.dither(self.steps, unstored, high.device) if unstored > 0 else None
+        dither = self.dither(part, unstored) if unstored > 0 else None
         return self._piece(part, formats.join(high, low, dither), self._state_of(part, is_copy=False))
 
     def load_copy(self, part: Part, state: dict[str, Any] | None = None) -> Piece:
@@ -152,7 +157,7 @@ class StoredWeight:
             if value.is_sparse:
                 value = _rows_of(value, part)
             elif self.family.state == "bf16" and key in MOMENTS | SQUARES:
-                dither = formats.dither(self.steps, 16, device) if key in SQUARES and not is_copy else None
+                dither = self.dither(part, 16) if key in SQUARES and not is_copy else None
                 value = formats.widen(self.view(value)[part].contiguous(), dither)
             elif self.family.state == "own" and key in QUANTIZED and self.is_flat:
                 whole, each = value, QUANTIZED[key]

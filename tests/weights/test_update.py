@@ -119,6 +119,14 @@ def test_the_16_bits_alone_have_the_whole_update_at_any_rate(rate, has_room, dev
     assert share(own, true) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_each_single_step_counts_in_full_though_it_is_far_below_the_last_bit(steps):
+    settings = {"make": functools.partial(adamw, lr=5e-8), "shape": (2048, 1024)}
+    true, stock, own = movements(lambda one: one.run(1), lambda one: one.run(steps), **settings).values()
+    assert share(stock, true) < 0.05
+    assert share(own, true) == pytest.approx(1, abs=0.1)
+
+
 def test_without_room_no_byte_is_kept_and_a_checkpoint_still_scatters(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(bits, "has_room", lambda device, size: False)
