@@ -79,7 +79,7 @@ def fresh_state():
     # A run that a test leaves unfinished would take the next test's models for its helpers.
     for session in sessions():
         session._finder.finish()
-        session._loss_code.recorder.forget()
+        session._loss_code.forget()
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
 

@@ -85,9 +85,10 @@ class Step:
     def whole(self, x, model=None):
         return self.loss(model or self.model, x, self.target(self.helper, x))
 
-    def errors(self, found=None):
-        """Against fp32, for each batch. None of the steps may be lost."""
-        return [gradient_error(a, b) for a, b in zip(found or self.found, self.exact, strict=True)]
+    def errors(self, found=None, lost=()):
+        """Against fp32, for each batch. No other steps may be `lost`."""
+        exact = [one for index, one in enumerate(self.exact) if index not in lost]
+        return [gradient_error(a, b) for a, b in zip(found or self.found, exact, strict=True)]
 
     def stock_errors(self):
         return self.errors(self._stock(copy.deepcopy(self.model), copy.deepcopy(self.helper), True))

@@ -154,7 +154,7 @@ def _undo(restores: list[Restore]) -> None:
 
 def _with_nan_gradients(outputs: Any, exact: Any) -> Any:
     """fp32's values on the graph of the 16-bit `outputs`. A backward pass cannot follow a call into fp32, so it is
-    made to fail, and the step then replays the whole batch in fp32."""
+    made to fail. A measured step then replays the whole batch in fp32, and a steady one is skipped."""
     sources = tensors_in(outputs, deep=True)
 
     def joined(values: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,16 +14,21 @@ from autoprec.planning.plan import Entry
 from autoprec.planning.policy import Policy
 from autoprec.replay.recorder import Recorder
 from autoprec.replay.snapshot import Snapshots
+from autoprec.runtime.code import outside_code
 from autoprec.runtime.guard import GuardedCall, this_thread
+from autoprec.runtime.rehearsal import rehearsal
+from autoprec.runtime.sizes import Sizes, largest, sizes_of
+from autoprec.runtime.tensors import DTYPES
 from autoprec.tuning.context import Context
+from autoprec.tuning.verifier import Verifier
 
 
 class LossCode:
     """Recording begins where a front end says that the user's code does, or else at the first call of a model that
-    trains, and ends at the backward pass. `is_measured` says whether the step under way is held against fp32."""
+    trains, and ends at the backward pass. A steady step is not recorded, unless the plan has its loss in fp32."""
 
-    def __init__(self, context: Context, is_measured: Callable[[], bool]) -> None:
-        self._context, self._is_measured = context, is_measured
+    def __init__(self, context: Context, verifier: Verifier) -> None:
+        self._context, self._verifier = context, verifier
         self.recorder = Recorder(context.models, context.prober.snapshots, self._widen)
         # Whether the models' calls are guarded, without which a record would hold their insides.
         self.is_guarded = False
@@ -31,16 +36,20 @@ class LossCode:
         self.is_faithful: bool | None = None
         # For messages: the batch that is being recorded, if the front end knows it.
         self.inputs: Mapping[str, Any] = {}
-        # The policies and fusions under which the recording's first call that trains was made.
+        # The largest inputs of the calls that train, since the last backward pass.
+        self.sizes: Sizes = {}
+        # The policies and fusions under which the first of those calls was made.
         self._policies: object = None
+        # On a CPU, the code between a call and its backward pass needs CUDA's rules, whether or not it is recorded.
+        self._rehearsal = contextlib.ExitStack()
 
     @property
     def is_thorough(self) -> bool:
-        """Whether the next record is going to be replayed, whatever becomes of its step."""
-        return self.is_faithful is None or self._is_measured()
+        """Whether the next record may be replayed. Any other only holds the loss to the plan."""
+        return self._verifier.is_measured or self._is_longer
 
     @property
-    def records(self) -> bool:
+    def can_record(self) -> bool:
         is_wanted = self.is_guarded and self._context.tuner.plan.dtype is not Policy.FP32 and this_thread.run is None
         return is_wanted and not lacking(Feature.RECORDS)
 
@@ -48,14 +57,12 @@ class LossCode:
     def running(self, inputs: Any, trains: bool) -> Iterator[Callable[[], Any]]:
         """Surrounds the user's code for one batch. If that `trains`, recording goes on until its backward pass."""
         is_outermost, thorough = not self.recorder.is_on, trains and self.is_thorough
-        if not self.records:
-            yield self.stop
-            return
         self.inputs = inputs if isinstance(inputs, Mapping) else self.inputs
-        self.recorder.start(thorough, in_loss=True)
+        if self.can_record and (self._is_needed or not trains):
+            self.recorder.start(thorough, in_loss=True)
         try:
             # No operation of a compiled function can be recorded.
-            with torch.compiler.set_stance("force_eager") if thorough else contextlib.nullcontext():
+            with torch.compiler.set_stance("force_eager") if thorough and self.can_record else contextlib.nullcontext():
                 yield self.stop
         except BaseException:
             self.stop()
@@ -73,22 +80,41 @@ class LossCode:
     ) -> Any:
         """Make a model's call through `run`. For `snapshots`, see `Recorder.call`."""
         models = self._context.models
+        if trains:
+            with outside_code():
+                self.sizes = largest([self.sizes, sizes_of(call.module, call.inputs)])
         # An auxiliary model's call may come first in a step. So may the trained one's without gradients, though
         # that is mostly an evaluation.
-        may_lead_to_a_loss = is_auxiliary or self._is_measured() or models.loss.wide
-        if self.records and (trains or (models.is_training and may_lead_to_a_loss)) and not this_thread.inside:
+        may_lead_to_a_loss = is_auxiliary or self._verifier.is_due or models.loss.wide
+        is_in_step = trains or (models.is_training and may_lead_to_a_loss)
+        if is_in_step and not this_thread.inside and self._is_needed and self.can_record:
             self.recorder.start(self.is_thorough, in_loss=trains)
         outputs = self.recorder.call(call, run, snapshots)
         if trains and self._policies is None:
             self._policies, self.inputs = (models.policies, models.precision.fusions), self.inputs or call.inputs[1]
+            self._rehearsal.enter_context(rehearsal(models.precision.device_type, DTYPES[models.precision.fast]))
         return outputs
 
     def stop(self) -> bool:
         """End the recording. True if the plan has changed in the middle of it."""
         self.recorder.stop()
+        self._rehearsal.close()
         models = self._context.models
-        policies, self._policies, self.inputs = self._policies, None, {}
+        policies, self._policies, self.inputs, self.sizes = self._policies, None, {}, {}
         return policies is not None and policies != (models.policies, models.precision.fusions)
+
+    def forget(self, weights: Iterable[torch.Tensor] | None = None) -> None:
+        """Stop, and see `Recorder.forget`."""
+        self.stop()
+        self.recorder.forget(weights)
+
+    @property
+    def _is_longer(self) -> bool:
+        return self._context.ranks.size == 1 and self._verifier.is_longer(self.sizes)
+
+    @property
+    def _is_needed(self) -> bool:
+        return self.is_thorough or self._context.models.loss.wide
 
     def _widen(self, reason: str, peak: float) -> None:
         entry = Entry(LOSS, Policy.FP32, "overflow", reason, {"peak": peak})

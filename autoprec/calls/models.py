@@ -71,7 +71,7 @@ class ModelCalls:
 
     def remove(self) -> None:
         self._loss_code.is_guarded = False
-        self._loss_code.recorder.forget()
+        self._loss_code.forget()
         while self._guards:
             self._guards.popitem()[1].remove()
 
@@ -99,6 +99,16 @@ class ModelCalls:
             sizes = sizes_of(None, ((), dict(probe.inputs)))
             self._prepare(checked, measured, module, sizes, self._use(may_store=module is not None))
             return self._outputs(checked, module, run, run)
+
+    def closure(self, batch: Batch) -> Any:
+        """The loss of a closure in a steady step, from a repeat under a wider plan if it has overflowed."""
+        if not self._context.tuner.plan.needs_scale:
+            return batch.run()
+        checked = CheckedCall(self._context, batch, True, self._masked_outputs)
+        loss = checked.outputs(batch.run, batch.run)
+        if checked.cause:
+            self._on_failure(checked)
+        return loss
 
     def without_noise(self, batch: Batch) -> Batch:
         """For a batch whose gradient is zero in fp32. In 16 bits, its errors no longer cancel those of a reference
@@ -139,6 +149,8 @@ class ModelCalls:
             trains = torch.is_grad_enabled() and self._trains(module)
             context = context.for_batch() if trains and _needs_all_ranks(module) else context.alone()
             checked, again = self._prepared(context, call, trains, protects)
+        # The script may have changed weights through `data` since they were cast.
+        torch.clear_autocast_cache()
 
         def run() -> Any:
             with self._models.rehearsal(), inside(self):
@@ -217,7 +229,7 @@ class ModelCalls:
         if use is Use.PROTECTED:
             refit = functools.partial(checks.measure, context, probe.forward_only(), sizes, use)
             checked.review = lambda outputs: refit if checks.first_saturates(outputs) and not is_due else None
-        if is_first_to_train and self._loss_code.records:
+        if is_first_to_train and self._loss_code.can_record:
             # A record has to save, from its first call on, the state that such a call changes.
             with tolerated(), for_this_thread(run=self._models, dry_run=True):
                 context.prober.dry_run(probe)

@@ -203,7 +203,6 @@ class AutoPrecPrecision:
             # `training_step` may return None, to skip its batch.
             if session.status.has_passes or (session.status.has_gradients and not model.automatic_optimization):
                 session.update(optimizer, **kwargs)
-        torch.clear_autocast_cache()
         session.close_step()
         return loss
 

@@ -82,8 +82,7 @@ class AutoPrec:
 
         # The closure's variables may change after this call, so each call is checked by itself.
         with session.computing(autocast=False):
-            session.backward(session.forward(Batch(run), by_itself=True))
-            loss = session.check()
+            loss = session.backward(session.forward(Batch(run), by_itself=True), scaled=False)
         assert loss is not None
         return loss
 

@@ -6,6 +6,8 @@ import dataclasses
 import math
 
 _PATIENCE = 20
+# The steps that are measured after a steady one has failed.
+_DOUBT, _LONGEST_DOUBT = 8, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +97,10 @@ class Progress:
     cannot_check: bool = False
     # The largest magnitude in the weights that are vectors, at that check. 0 before the first.
     offset: float = 0.0
-    # The last step whose backward pass overflowed.
+    # The last step that failed, or whose backward pass overflowed.
     last_fault: int = -1
-    # Whether the last step overflowed and could not be replayed, so that the next keeps what a replay needs.
-    scale_in_doubt: bool = False
+    # How many more steps check each batch before `backward` returns, since a steady one has failed.
+    steps_in_doubt: int = 0
     # The error of the worst part at the last check, or the one that a search has had to leave above the limit.
     part_error: float = 0.0
     # The largest sizes of the inputs that have been checked, or that a run without warm-up has begun with.
@@ -120,7 +122,14 @@ class Progress:
         # A run that has been learning may come to better batches, and one that has diverged may be part of a search.
         return self.consecutive_skips == self.steps >= _PATIENCE
 
+    def doubt(self) -> None:
+        """A fault that comes back now and then is waited for twice as long as it took last time."""
+        gap = self.steps - self.last_fault if self.last_fault >= 0 else 0
+        self.steps_in_doubt = max(_DOUBT, 2 * gap if 2 * gap <= _LONGEST_DOUBT else 0)
+        self.last_fault = self.steps
+
     def count(self, outcome: Outcome) -> None:
         self.steps += 1
+        self.steps_in_doubt = max(self.steps_in_doubt - 1, 0)
         self.skipped_steps += not outcome.applied
         self.consecutive_skips = self.consecutive_skips + 1 if outcome.cause else 0

@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 class Constant:
-    """A tensor that does not depend on the plan. A large one is not copied, and must then stay as it is."""
+    """A tensor that does not depend on the plan. One that is not copied must stay as it is."""
 
     def __init__(self, tensor: torch.Tensor, copy: bool) -> None:
         self.tensor = tensor.detach().clone() if copy else tensor

@@ -36,10 +36,10 @@ from autoprec.runtime.tensors import DTYPES, HALVES, floats, is_overflow_error, 
 
 # Each check of an fp16 result is a host sync. Code with more is left to the step's own check, and to a replay.
 _CHECKS = 32
-# After so many calls in a row that train nothing, the script is evaluating or encoding, and is not in a step.
+# After so many calls with no backward pass, the script may be evaluating or encoding, and not be in a step.
 _IDLE_CALLS = 32
-# In elements. Outside the steps that are verified, a larger constant is not copied.
-_LARGEST_COPY = 2**22
+# In elements. A larger tensor that the code writes to is the script's state.
+_LARGEST_WRITE = 2**22
 _TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
 _IN_PLACE = {f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"]}
 _PLUMBING = ("torch.", "autoprec.", "contextlib")
@@ -90,8 +90,7 @@ class Recorder:
         self._mode = None
         set_function_modes(_other_modes())
         self._while_on.close()
-        for tensor in [tensor for tensor in self._results if not tensor.requires_grad]:
-            del self._results[tensor]
+        self._forget_constants()
         self._last_writes.clear()
         self._passed_on.clear()
 
@@ -117,9 +116,9 @@ class Recorder:
         """Make a model's call through `run`, as one node. `snapshots` cover the state that such calls change."""
         if self._mode is None or self._mode not in function_modes():
             return call_out(call.module, run)
-        self._idle_calls = 0 if self._in_loss and torch.is_grad_enabled() else self._idle_calls + 1
+        self._idle_calls += 1
         if self._idle_calls > _IDLE_CALLS:
-            self._forget_calls(lambda node: not (self._in_loss and node.grad_enabled))
+            self._forget_constants()
             self._idle_calls = 0
         with outside_code():
             replay = CallReplay(call, self._snapshots, snapshots, self._thorough)
@@ -233,7 +232,7 @@ class Recorder:
         # A weight or a large buffer is the script's state. The real pass has changed it, and no replay should.
         is_state = any(isinstance(one, nn.Parameter) or (one.requires_grad and one.is_leaf) for one in written)
         has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        is_state |= not has_graph and any(one not in self._results and one.numel() > _LARGEST_COPY for one in written)
+        is_state |= not has_graph and any(one not in self._results and one.numel() > _LARGEST_WRITE for one in written)
         if is_state or not derived:
             return self._compute(func, args, kwargs)
         name = getattr(func, "__name__", "")
@@ -282,7 +281,7 @@ class Recorder:
             return result
         if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
             return tensor
-        return Constant(tensor, copy or tensor.numel() <= _LARGEST_COPY)
+        return Constant(tensor, copy)
 
     def _register(self, node: Node, inputs: list[torch.Tensor], written: list[torch.Tensor], outputs: Any) -> None:
         """From now on the `written` inputs and the new `outputs` come from `node`."""
@@ -298,6 +297,11 @@ class Recorder:
     def _writes_to(self, tensors: list[torch.Tensor]) -> list[Node]:
         known = (one for one in tensors if self._last_writes and one in self._results and storage_id(one) is not None)
         return [node for tensor in known if (node := self._last_writes.get(tensor.untyped_storage())) is not None]
+
+    def _forget_constants(self) -> None:
+        """A tensor without a graph would otherwise keep all the inputs that it came from."""
+        for tensor in [tensor for tensor in self._results if not tensor.requires_grad]:
+            del self._results[tensor]
 
     def _forget_calls(self, is_stale: Callable[[Node], bool], lone_too: bool = False) -> None:
         """Forget the tensors that came from a stale call, and with `lone_too` those that came from no call."""

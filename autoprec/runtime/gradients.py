@@ -120,26 +120,26 @@ class Gradients:
         self.rescale(1.0)
         return _take(self._all())
 
-    def copies(self) -> Taken:
+    def copies(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The true gradients as they are now, out of an overflow's reach."""
-        return [(weight, found / self._factor) for weight in self._all() if (found := weight.grad) is not None]
+        return ((weight, found / self._factor) for weight in self._all() if (found := weight.grad) is not None)
 
     def give_back(self, taken: Taken, copy: bool = False) -> None:
         """Add `taken` to the gradients that are there, which become true ones."""
         if taken:
             self.rescale(1.0)
         for weight, gradient in taken:
-            gradient = gradient.clone() if copy else gradient
+            gradient = gradient.to(weight.device, copy=copy)
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
 
-    def admit_guests(self, loss: torch.Tensor) -> Taken:
+    def admit_guests(self, loss: torch.Tensor, is_certain: bool = True) -> Taken:
         """Treat the other leaves of `loss` as weights until `dismiss_guests`. Returns copies of their gradients.
 
-        Walking a large graph takes a twentieth of a step's host time. So the walk is skipped if a graph of this size
-        had no such leaf, for as long as the run has never met one.
+        Walking a large graph takes a twentieth of a step's host time. So unless it has to be certain, the walk is
+        skipped if a graph of this size had no such leaf, for as long as the run has never met one.
         """
         nodes, self._nodes_made = nodes_made() - self._nodes_made, nodes_made()
-        if nodes > _SMALL_GRAPH and nodes in self._plain_graphs and not self._has_had_guests:
+        if nodes > _SMALL_GRAPH and nodes in self._plain_graphs and not (self._has_had_guests or is_certain):
             return []
         self._plain_graphs.add(nodes)
         earlier = self._admit(loss)
@@ -196,6 +196,10 @@ class Gradients:
         self._has_had_guests |= bool(guests)
         self._guests += guests
         return _take(guests)
+
+
+def on_host(gradients: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Taken:
+    return [(weight, one.cpu() if type(one) is torch.Tensor else one) for weight, one in gradients]
 
 
 def _unique(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:

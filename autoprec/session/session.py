@@ -37,7 +37,9 @@ from autoprec.runtime.models import Models, Role
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.registry import PROTECTION
+from autoprec.runtime.sizes import largest
 from autoprec.session.installation import Installation, remove_abandoned
+from autoprec.session.passes import Pass, checked_loss, differentiable
 from autoprec.session.recorded import RecordedLoss
 from autoprec.session.scaler import SessionScaler
 from autoprec.session.state import Folder, RunState
@@ -108,7 +110,7 @@ class Session:
         context = self._context = Context(config, self.journal, prober, self._tuner, self._scale)
         self._audit = Audit(prober, self.journal)
         verifier = self._verifier = Verifier(context, self._audit)
-        self._loss_code = LossCode(context, lambda: verifier.is_due)
+        self._loss_code = LossCode(context, verifier)
         self._router = AuxiliaryRouter(context, planner, lambda: verifier.is_due, self._loss_code)
         self._handlers = Handlers()
         self._router.handler = self._handlers.make(self._router.handle)
@@ -201,7 +203,7 @@ class Session:
     def finish(self, start: Tally | None = None) -> None:
         """At the end of a run that began when the tally was `start`. The plan stays in force."""
         self._finder.finish()
-        self._loss_code.recorder.forget()
+        self._loss_code.forget()
         outcome, progress = self.status.outcome, self._tuner.progress
         run = self.status.tally.since(start or Tally())
         if outcome and run.steps and not run.applied:
@@ -257,49 +259,56 @@ class Session:
 
         One that is checked `by_itself` gives inputs true gradients too, and reduces FSDP's.
         """
-        batch = self._finder.repeatable(self._verifier.sized(batch), guarded=self._loss_code.is_guarded)
+        step, verifier, context = self._step, self._verifier, self._context
+        batch = self._finder.repeatable(verifier.sized(batch), guarded=self._loss_code.is_guarded)
         self._models.restore_regions()
         self._begin_pass()
         if by_itself:
             self._models.reduce_every_backward()
-        if self._verifier.wants(None):
-            self._finder.dry_run(batch, None, self._context)
-            self._verifier.verify(batch, None)
-            batch = self._calls.without_noise(batch) if self._verifier.found_zero(None) else batch
+        if verifier.wants(None, batch.sizes):
+            self._finder.dry_run(batch, None, context)
+            verifier.verify(batch, None)
+            batch = self._calls.without_noise(batch) if verifier.found_zero(None) else batch
 
         def cure(problem: torch.Tensor | Exception) -> bool:
             if isinstance(problem, torch.Tensor):
                 return self._audit.check_reach(batch, set(map(id, self._gradients.held)), lambda: bool(problem.any()))
-            return cure_exception(self._context, batch, problem)
+            return cure_exception(context, batch, problem)
 
         self._before_real_pass(batch)
-        return self._step.forward(batch, cure, every_leaf=by_itself)
+        if by_itself or verifier.must_recover or (verifier.is_measured and not step.has_passes):
+            step.repeatable = Pass(context, batch, not step.has_passes, is_record=False, by_itself=by_itself)
+            loss = step.repeatable.run(cure)
+        else:
+            loss = differentiable(checked_loss(self._calls.closure(batch)))
+        step.closures.add(loss.grad_fn)
+        step.sizes, step.inputs = largest([step.sizes, batch.sizes]), batch.inputs
+        return loss
 
-    def backward(self, loss: torch.Tensor, scaled: bool = True, **kwargs: Any) -> None:
-        """Add the gradients of any loss, with the keywords of `Tensor.backward`.
+    def backward(self, loss: torch.Tensor, scaled: bool = True, **kwargs: Any) -> torch.Tensor | None:
+        """Add the gradients of any loss, with the keywords of `Tensor.backward`. Returns it as it was last computed.
 
-        They carry the loss scale until `check`, or else without `scaled` are true ones at once.
+        They carry the loss scale until `check`, or else without `scaled` are true ones at once. Nothing is run again
+        once this has returned.
         """
-        self._closed, step = None, self._step
+        self._closed, step, has_kept_graph, checked = None, self._step, False, None
         self._verifier.before_backward(is_first=not step.has_passes)
         self._masters.count_pass(is_first=not step.has_passes)
-        if step.tape and step.tape.accounts_for(loss):
+        if step.comes_from_closures(loss):
             self._verifier.after_forward()
-            return step.backward(loss, **kwargs)
-        has_kept_graph = self._recorded.backward(step, loss, kwargs)
+            step.backward(loss, **kwargs)
+        else:
+            has_kept_graph = self._recorded.backward(step, loss, scaled, kwargs)
         with outside_code():
-            # The user's code must not see, or clip, an overflow that a replay would then cure.
-            is_alone = self._context.ranks.size == 1 or not self._context.for_batch().ranks.together
-            if has_kept_graph or (self._scale.scaling and not scaled) or (step.failed_call and is_alone):
-                self._check()
+            if step.repeatable or (self._scale.scaling and not scaled):
+                checked = self._check()
             if has_kept_graph and not kwargs.get("retain_graph"):
                 self._recorded.free(loss)
-            if scaled:
+            if scaled and self._scale.scaling:
                 self._gradients.rescale(self._scale.get_scale())
-            if step.tape:
-                step.tape.note_gradients()
-            if scaled and self._scale.scaling and self._tuner.progress.warmup_left:
-                self._audit.note_scaled_gradients()
+                if self._tuner.progress.warmup_left and not step.is_of_closures:
+                    self._audit.note_scaled_gradients()
+        return checked
 
     def call(self, call: GuardedCall) -> Any:
         """Make a call that has come to a protected model's guard. One of a new kind is held against fp32 first."""
@@ -317,13 +326,11 @@ class Session:
 
     # A step.
 
-    def check(self) -> torch.Tensor | None:
-        """Make the gradients true, recover if they are not finite, and decide the step: the one host sync.
-
-        Returns the loss of the batches since the last check, if they could be replayed.
-        """
+    def check(self, is_last: bool = False) -> None:
+        """Make the gradients true, and decide the step: the one host sync. `is_last` if they will not change again."""
         self._loss_code.stop()
-        return self._check() if self._step.has_passes or self._gradients.exist else None
+        if self._step.has_passes or self._gradients.exist:
+            self._check(is_last)
 
     def update(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Step `optimizer`, with any closure, unless the step is skipped. All optimizers follow one verdict."""
@@ -341,11 +348,13 @@ class Session:
         self._gradients.rescale(1.0)
         step.updated.append(optimizer)
         changing = (weight for group in optimizer.param_groups for weight in group["params"])
-        self._loss_code.recorder.forget(changing if len(self._gradients.optimizers) > 1 else None)
+        self._loss_code.forget(changing if len(self._gradients.optimizers) > 1 else None)
         # A fused optimizer could skip by itself, but nobody would learn of it and the scheduler would move.
         if not step.applies() and (self._gradients.exist or not step.is_idle):
             return self._gradients.clear()
         no_autocast = self._models.no_autocast() if self._models.in_pass else contextlib.nullcontext()
+        # An autocast block around the whole loop would go on with its casts of the old weights.
+        torch.clear_autocast_cache()
         with no_autocast, self._masters.updating(optimizer):
             return optimizer.step(*args, **kwargs)
 
@@ -359,7 +368,9 @@ class Session:
             return status.outcome
         if clear:
             self._gradients.clear()
-        was_checked = self._verifier.is_due
+        was_checked = self._verifier.is_measured
+        # A scale that was fitted to an outlier would let the next batch underflow.
+        has_doubtful_scale = bool(progress.warmup_left) and self._scale.is_pushed_down
         outcome = step.outcome(self._verifier.close_step(step.loss, step.applies()))
         outcome = status.outcome = dataclasses.replace(outcome, update_error=self._masters.close_step())
         self._closed, self._step = step, Step(self._context, self._verifier)
@@ -371,6 +382,8 @@ class Session:
                 journal.note("measured", f"{measured}.")
                 journal.save_plan(self.plan)
         progress.count(outcome)
+        if step.leaves_doubt or has_doubtful_scale:
+            progress.doubt()
         self._finder.count_step()
         self._installation.after_step(step.updated)
         if outcome.applied:
@@ -393,11 +406,9 @@ class Session:
         def checked() -> Any:
             nonlocal evaluations
             loss, evaluations = closure(), evaluations + 1
-            self._loss_code.stop()
-            if not step.is_checked and (step.has_passes or self._gradients.exist):
-                self._check(is_last=True)
+            self.check(is_last=True)
             self._gradients.rescale(1.0)
-            self._loss_code.recorder.forget()
+            self._loss_code.forget()
             if evaluations == 1 and not (step.applies() or step.is_idle):
                 raise _SkippedStep
             return loss
@@ -436,22 +447,21 @@ class Session:
 
     def _check(self, is_last: bool = False) -> torch.Tensor | None:
         """All ranks make the step's last check together."""
-        step, tape = self._step, self._step.tape
+        step, last = self._step, self._step.repeatable
         self._audit.check_clipping()
-        together = is_last or self._context.for_batch().ranks.together
+        # Trainer gives every rank as many batches, and a library's loss may have collectives of its own.
+        is_trainers = last is not None and not (last.is_record or last.by_itself)
+        together = is_last or is_trainers or self._context.for_batch().ranks.together
 
         def is_telling() -> bool:
             # Each of several optimizers may have its own steps. A script skips a batch with a loss of zero.
             return len(self._gradients.optimizers) == 1 and step.is_sound and step.has_nonzero_loss()
 
-        if step.has_passes and not self._audit.reach_is_known:
-            batch = tape.passes[0].batch if tape and tape.passes and tape.is_intact else None
-            if self._audit.check_reach(batch, None, is_telling) and tape:
-                with self._models.rehearsal(), tape.keeping_state():
-                    tape.rerun()
-                tape.note_gradients()
-        # Trainer checks once its last batch is through.
-        return step.check(together, is_last or (tape is not None and not tape.admits_guests))
+        is_unknown = step.has_passes and together and not self._audit.reach_is_known
+        if is_unknown and self._audit.check_reach(last.batch if last else None, None, is_telling) and last:
+            with self._models.rehearsal(), last.keeping_state():
+                last.rerun()
+        return step.check(together, is_last)
 
 
 class _SkippedStep(Exception):

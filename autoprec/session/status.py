@@ -53,9 +53,9 @@ class Status:
         return self._context.gradients.exist
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether the batches since the last check came through `forward`, with no other terms in their loss."""
-        return self._step.tape is not None and not self._step.tape.of_records
+    def loss_was_a_closures(self) -> bool:
+        """Whether the last loss came through `forward`, with no other terms."""
+        return self._step.is_of_closures
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:

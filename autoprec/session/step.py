@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from autoprec._compat.torch_private import graph_nodes
 from autoprec.planning.figures import number
 from autoprec.planning.progress import Outcome
 from autoprec.planning.scale import SCALE_STEP
-from autoprec.profiling.probe import Batch
+from autoprec.runtime.sizes import Sizes
 from autoprec.runtime.tensors import to_host
+from autoprec.session.passes import Pass
 from autoprec.session.recovery import cure_backward, recover
-from autoprec.session.tape import Tape
 from autoprec.tuning import causes
 from autoprec.tuning.context import Context, Reading
 from autoprec.tuning.verifier import Verifier
@@ -38,25 +39,34 @@ class _Account:
 
 
 class Step:
-    """Its passes go on a tape, to be replayed. One that cannot be is *open*: if it fails, so does the step.
+    """A steady step only adds up gradients, and checks them once. If they are not finite, it is skipped.
 
-    The whole step is checked once and replayed as a whole, which takes one sync and no copy of the summed gradients.
+    A batch that is `repeatable` is checked by itself, and can be recovered.
     """
 
     def __init__(self, context: Context, verifier: Verifier) -> None:
         # Whether a model has been called for this step, and whether a loss has been differentiated.
         self.begun = self.has_passes = False
         self.updated: list[torch.optim.Optimizer] = []
-        self.tape: Tape | None = None
+        # The batch under way, if it can be run again.
+        self.repeatable: Pass | None = None
+        # The autograd nodes of the losses that closures have given, and whether the last loss came from those alone.
+        self.closures: set[Any] = set()
+        self.is_of_closures = False
+        # Whether it has failed, and the cause could not be looked into.
+        self._is_unexplained = False
+        # The largest of its inputs, and for messages the last of them.
+        self.sizes: Sizes = {}
+        self.inputs: Mapping[str, Any] = {}
         # Why a model's call has failed since the last check, if one has.
         self.failed_call: str | None = None
         self._context, self._verifier = context, verifier
-        # The losses of open passes, until a check reads them.
+        # The losses of the other batches, until a check reads them.
         self._unread: list[torch.Tensor] = []
         self._untold: list[str] = []
         self._account = _Account()
         self._cause: str | None = None
-        self._replayed = self._has_lowered_scale = self._has_failed = False
+        self._replayed = self._has_failed = False
         # Whether to apply the gradients, and which gradients that was decided on. None until a check.
         self._verdict: bool | None = None
         self._versions: list[tuple[int, int]] | None = None
@@ -77,109 +87,102 @@ class Step:
 
     def has_nonzero_loss(self) -> bool:
         """Of the passes that are not checked yet. This syncs."""
-        return any(to_host(self.tape.losses if self.tape else self._unread))
+        return any(to_host(self._losses))
 
-    def forward(self, batch: Batch, cure: Callable[[Any], bool], every_leaf: bool) -> torch.Tensor:
-        self.tape = self.tape or Tape(self._context, of_records=False, is_first=not self.has_passes)
-        return self.tape.run(batch, cure, every_leaf)
-
-    def add_record(self, batch: Batch | None, loss: torch.Tensor) -> Tape | None:
-        """Before the backward pass of a loss that `batch` gives again. Without one, or a tape, the pass is open."""
-        if self.tape and not (batch and self.tape.of_records and self.tape.is_intact):
-            self.give_up_tape()
-        if batch is None or self._unread:
-            self._context.gradients.admit_guests(loss)
-            self._unread.append(loss.detach().sum())
-            return None
-        self.tape = self.tape or Tape(self._context, of_records=True, is_first=not self.has_passes)
-        self.tape.add_record(batch, loss)
-        return self.tape
+    def comes_from_closures(self, loss: torch.Tensor) -> bool:
+        """Whether `loss` has no other terms. Only then would running a closure again give all its gradient."""
+        known, self.closures = self.closures, set()
+        nodes = graph_nodes([loss], stop=known.__contains__)
+        self.is_of_closures = bool(known) and all(node in known or node.next_functions for node in nodes)
+        if not (self.is_of_closures and len(known) == 1):
+            self.repeatable = None
+        return self.is_of_closures
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """`loss`, for a backward pass that makes any earlier verdict void."""
         self._verdict, self.has_passes = None, True
-        if self.tape:
-            self.tape.note_backward()
+        if self.repeatable:
+            self.repeatable.is_synced = any(one.require_backward_grad_sync for one in self._context.models.ddp)
+        else:
+            self._unread.append(loss.detach().sum())
         return self._context.scaled(loss)
 
     def reopen(self) -> None:
-        """A backward pass may follow that does not come here."""
+        """Reset the overflow decision: the user may call `backward()` directly."""
         self._verdict = None
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         try:
             self.scaled(loss).backward(**kwargs)
         except Exception as error:
-            if not (self.tape and cure_backward(self.tape, error)):
+            if not (self.repeatable and cure_backward(self.repeatable, error)):
                 raise
 
-    def give_up_tape(self) -> None:
-        """Its passes become open ones, with their gradients as they are."""
-        tape, self.tape = self.tape, None
-        if tape is not None:
-            self._unread += tape.losses
-            tape.close()
+    def fail(self, why: str) -> None:
+        """For gradients that are wrong, though they may be finite."""
+        journal = self._context.journal
+        self._cause, self._has_failed = f"step {journal.step} {why}", True
+        journal.warn("scale", f"{self._cause} The step is skipped.")
+
+    def stop_repeating(self) -> None:
+        """The batch under way counts as any other, with its gradients as they are."""
+        self._unread, self.repeatable = self._losses, None
 
     def check(self, together: bool, is_last: bool = False) -> torch.Tensor | None:
         """Make the gradients true and decide the step, in one host sync unless something is wrong.
 
-        Returns the loss of the tape's passes, if there are any. It costs nothing if the gradients are as the last
-        check left them. Unless all ranks check `together`, the passes are made sound and the step stays undecided.
-        After one that `is_last`, only a further backward pass calls for another.
+        Returns the loss of a repeatable batch. It costs nothing if the gradients are as the last check left them.
+        Unless all ranks check `together`, that batch is made sound and the step stays undecided. After a check that
+        `is_last`, only a further backward pass calls for another.
         """
         context, gradients = self._context if together else self._context.alone(), self._context.gradients
-        if self.is_checked and self.tape is None and (self._versions is None or self._versions == gradients.versions()):
+        is_unchanged = self.is_checked and (self._versions is None or self._versions == gradients.versions())
+        if is_unchanged and self.repeatable is None:
             return None
-        passes = self.tape.live if self.tape and context.ranks.together else []
-        self._account.news = float(self._verifier.has_news([entry.batch for entry in passes]))
-        if self.tape and not self.tape.is_intact:
-            self.give_up_tape()
-        tape, loss = self.tape, None
-        if tape is None and not context.ranks.together:
+        # What is wrong may be the fault of an earlier batch.
+        if self._unread or self._has_failed:
+            self.stop_repeating()
+        last, losses = self.repeatable, self._losses
+        if last is None and not context.ranks.together:
             gradients.unscale()
             return None
-        losses, self._unread = tape.losses if tape else self._unread, []
+        self._unread, self.repeatable = [], None
+        self._account.news = float(context.ranks.together and self._verifier.has_news(self.sizes))
         reading = self._agreed(context.read(losses, dataclasses.astuple(self._account), self.is_checked), context)
-        is_stale = self._account.news and self._verifier.catch_up([(entry.batch, entry.rewind) for entry in passes])
-        if is_stale and all(context.ranks.gather(tape is not None)) and tape:
-            with context.models.rehearsal(), tape.keeping_state():
-                reading, losses = tape.replay(), tape.losses
-        is_plain = not reading.failed and reading.size is None and reading.loss != 0
-        if not is_plain and all(context.ranks.gather(tape is not None)) and tape:
-            tape.context = context
-            reading = self._recovered(tape, reading)
-        elif not is_plain:
-            reading = self._judge_open_passes(reading)
-        if tape is not None:
-            nothing = torch.full((), math.nan, device=context.ranks.device)
-            losses = losses if is_plain else tape.losses
-            loss = torch.stack(losses).sum() if losses else nothing
-            self.tape, self._replayed = None, self._replayed or tape.replayed
-            tape.close()
+        if self._account.news:
+            reading = self._caught_up(last, reading, context)
+        if reading.failed or reading.size is not None or reading.loss == 0:
+            is_repeatable = all(context.ranks.gather(last is not None))
+            reading = self._recovered(last, reading, context) if is_repeatable and last else self._judged(reading)
         gradients.dismiss_guests()
         self._account.loss += reading.loss
         self._account.kept += reading.passes
+        self._replayed |= last is not None and last.replayed
         self.failed_call, self._has_failed = None, self._has_failed or reading.failed
         if context.ranks.together:
-            self._verdict = not reading.failed and self._has_gradients()
+            self._verdict = not self._has_failed and self._has_gradients()
             self._versions = None if is_last else gradients.versions()
-            context.progress.scale_in_doubt = reading.overflowed and reading.loss_is_finite
-        return loss
+        return (last.losses or [torch.full((), math.nan, device=context.ranks.device)])[0] if last else None
 
     @property
     def is_idle(self) -> bool:
         """Whether nothing has failed. Without gradients, such a step changes no weight, and still moves a scheduler."""
         return not (self._account.dropped or self._has_failed)
 
+    @property
+    def leaves_doubt(self) -> bool:
+        """Whether the next steps may fail as this one has, and must be ready to recover."""
+        return self._is_unexplained or self._account.in_fp32 > 0
+
     def applies(self) -> bool:
         return bool(self._verdict)
 
     def abandon(self) -> None:
-        """After an exception: undo the closures' passes that have not been checked."""
-        if self.tape is not None and not self.tape.of_records:
-            self.tape.rewind()
-            self.tape.close()
-            self.tape = None
+        """After an exception: undo a closure's pass that has not been checked."""
+        last, self.repeatable = self.repeatable, None
+        self.closures.clear()
+        if last is not None and not last.is_record:
+            last.rewind()
             self._context.gradients.dismiss_guests()
 
     def outcome(self, gradient_error: float | None) -> Outcome:
@@ -192,12 +195,28 @@ class Step:
         cause = self._cause if account.empty and not account.kept else cause
         return Outcome(True, loss, cause, self._replayed or account.dropped > 0, gradient_error)
 
-    def _recovered(self, tape: Tape, reading: Reading) -> Reading:
-        context = tape.context
-        with context.models.rehearsal(), torch.enable_grad(), tape.keeping_state():
-            found = recover(tape, reading)
+    @property
+    def _losses(self) -> list[torch.Tensor]:
+        return [*self._unread, *(self.repeatable.losses if self.repeatable else ())]
+
+    def _caught_up(self, last: Pass | None, reading: Reading, context: Context) -> Reading:
+        """For a batch that only its own pass has shown to need a check against fp32."""
+        sizes, self.sizes = self.sizes, {}
+        if not all(context.ranks.gather(last is not None)) or last is None:
+            if self._verifier.catch_up(sizes):
+                self.fail("ran without the loss scale that its plan needs.")
+            return reading
+        if self._verifier.catch_up(sizes, last.batch, last.restore):
+            with context.models.rehearsal(), last.keeping_state():
+                return last.replay()
+        return reading
+
+    def _recovered(self, last: Pass, reading: Reading, context: Context) -> Reading:
+        last.context = context
+        with context.models.rehearsal(), torch.enable_grad(), last.keeping_state():
+            found = recover(last, reading)
         if found.bad_batches:
-            self._account.empty += any(context.ranks.gather(any(entry.is_empty for entry in tape.live)))
+            self._account.empty += any(context.ranks.gather(last.is_empty))
         for cause in dict.fromkeys(found.bad_batches):
             self._bad_batch(cause, context)
         self._account.dropped += reading.passes - found.reading.passes
@@ -207,30 +226,37 @@ class Step:
             context.journal.warn_counted("fp32_step", self._cause, found.obstacle)
         return found.reading
 
-    def _judge_open_passes(self, reading: Reading) -> Reading:
-        """All that can be done for them is what torch's own scaler does."""
+    def _judged(self, reading: Reading) -> Reading:
+        """For batches that cannot be run again: do what torch's own scaler does, and measure the next steps."""
         context = self._context
         scale, journal = context.scale, context.journal
-        if reading.failed and self._has_lowered_scale:
-            return reading
-        if not reading.loss_is_finite:
-            cause = next(filter(None, context.ranks.gather(self.failed_call)), causes.OUTSIDE_THE_MODEL)
+        if cause := self._cause_of_bad_loss(reading):
             self._bad_batch(cause, context)
+            self._is_unexplained |= not cause.startswith(causes.IN_FP32_TOO)
             if not reading.overflowed:
                 self._account.dropped, self._account.empty = self._account.dropped + reading.passes, 1.0
                 return dataclasses.replace(reading, loss=0.0, passes=0.0)
-        elif reading.overflowed:
-            self._cause, self._has_lowered_scale = f"the gradients of step {journal.step} were not finite.", True
+        elif reading.overflowed and not self._has_failed:
+            self._cause, self._is_unexplained = f"the gradients of step {journal.step} were not finite.", True
             # A scale that was never measured may be far too high.
             is_a_guess = context.progress.warmup_left and not context.progress.calibrated
             scale.set_scale(scale.get_scale() / SCALE_STEP) if is_a_guess else scale.back_off()
             now = f" The loss scale is now {number(scale.get_scale())}." if scale.scaling else ""
             journal.warn("scale", f"{self._cause} The step is skipped.{now}", loss_scale=scale.get_scale())
-        elif reading.size is not None and scale.rise_for(reading.size):
+        elif not reading.failed and reading.size is not None and scale.rise_for(reading.size):
             message = f"step {journal.step}: the gradients have shrunk again, and may have lost their lower bits."
             now = f"The loss scale is back at {number(scale.get_scale())}."
             journal.note("scale", f"{message} {now}", loss_scale=scale.get_scale())
         return reading
+
+    def _cause_of_bad_loss(self, reading: Reading) -> str | None:
+        """A batch without labels has a loss of NaN or 0."""
+        if reading.loss and reading.loss_is_finite:
+            return None
+        unlabelled = causes.without_labels(self.inputs)
+        known = causes.IN_FP32_TOO + unlabelled if unlabelled else None if reading.loss_is_finite else self.failed_call
+        unknown = None if reading.loss_is_finite else causes.NOT_EXAMINED
+        return next(filter(None, self._context.ranks.gather(known)), unknown)
 
     def _bad_batch(self, cause: str, context: Context) -> None:
         """Follow `on_bad_batch`. What one rank has found alone waits until all can hear of it."""
@@ -245,9 +271,8 @@ class Step:
         self._cause = f"a batch of step {journal.step} {cause}"
         if self._context.config.on_bad_batch == "raise":
             raise journal.stop(self._cause)
-        journal.warn_counted(
-            "bad_batch", f"{self._cause} It adds no gradient; plan and loss scale stay as they are.", cause
-        )
+        outcome = "No weight gets a gradient that is not finite. Plan and loss scale stay as they are."
+        journal.warn_counted("bad_batch", f"{self._cause} {outcome}", cause)
 
     def _agreed(self, reading: Reading, context: Context) -> Reading:
         """Take over the ranks' common account, which has come back with `reading`."""

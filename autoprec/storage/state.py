@@ -49,6 +49,8 @@ def _parts(state: Any) -> tuple[Plan, dict[str, Any], Progress]:
     if not is_usable(state.get("scaler")):
         raise AutoPrecError("its `scaler` holds no usable loss scale.")
     progress = Progress(**{key: copy.copy(saved[key]) for key in blank.keys() & saved.keys()})
+    # An earlier state has this key instead, for one step.
+    progress.steps_in_doubt += saved.get("scale_in_doubt") is True
     return Plan.from_dict(state.get("plan")), state["scaler"], progress
 
 

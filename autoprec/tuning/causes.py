@@ -23,10 +23,9 @@ _IGNORED_LABEL = -100
 
 # Like the results of `explain` and `not_examined`, these go on from "a batch of step 7".
 IN_FP32_TOO = "fails in fp32 too, so precision is not the cause: "
-OUTSIDE_THE_MODEL = (
-    "fails outside the model: the loss, or its gradient at any scale, is not finite. Look for labels that are all "
-    "-100, the log of zero, a division by zero, a CTC target longer than its frames, or an overflow in code outside "
-    "the model's call."
+NOT_EXAMINED = (
+    "has a loss that is not finite. Look for the log of zero, a division by zero, a CTC target longer than its frames, "
+    "or an overflow outside the model. The next steps are measured, to name the cause if it comes back."
 )
 # Why a loss is not verified. These go on from "because".
 NO_MODEL_CALL = (

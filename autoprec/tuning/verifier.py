@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,15 +47,28 @@ class Verifier:
         self._backward_code = BackwardCode()
         # Whether the loss scale has been given up since the plan was last fitted.
         self._has_lost_scale = False
+        # And whether a pass may have gone backward since.
+        self.has_just_lost_scale = False
         # The kinds of module that closures are known to call, and those modules.
         self._called: tuple[set[str], list[nn.Module]] = set(), []
 
     @property
     def is_due(self) -> bool:
-        """Whether the step under way is one that gets measured."""
+        """Whether the step under way is held against fp32."""
         progress = self._context.progress
         is_scheduled = self._checks_later and 0 < progress.next_check <= progress.steps
         return bool(progress.warmup_left) or is_scheduled or self._has_lost_scale
+
+    @property
+    def must_recover(self) -> bool:
+        """Whether each batch of the step under way has to be repeatable, so that a failure does not cost the step."""
+        progress = self._context.progress
+        return bool(progress.steps_in_doubt or (progress.warmup_left and self._context.tuner.plan.fast is Policy.FP16))
+
+    @property
+    def is_measured(self) -> bool:
+        """False for a steady step. The audit may have to repeat a run's first batch."""
+        return self.is_due or self.must_recover or not self._audit.reach_is_known
 
     def is_longer(self, sizes: Sizes) -> bool:
         """Whether inputs of these sizes call for a check."""
@@ -75,7 +88,7 @@ class Verifier:
     def verify(self, batch: Batch, key: object, caveat: str | None = None) -> None:
         """Hold `batch` against fp32, and fit the plan and the loss scale to it. For `caveat`, see `Tuner.verify`."""
         try:
-            self._results[key] = self._verify(batch, caveat)
+            self._results[key], self.has_just_lost_scale = self._verify(batch, caveat), False
             return
         except AutoPrecError:
             raise
@@ -98,29 +111,29 @@ class Verifier:
 
         return dataclasses.replace(closure, run=run, sizes=sizes)
 
-    def has_news(self, batches: Sequence[Batch]) -> bool:
-        """Whether this rank needs to `catch_up` on batches that have run. The host can tell by itself."""
-        known, sizes = self._context.progress.sizes, largest(batch.sizes for batch in batches)
-        is_unknown = not (sizes.keys() <= known.keys() or self._context.progress.warmup_left)
-        return is_unknown or self.is_longer(sizes) or (self._has_lost_scale and bool(batches))
+    def has_news(self, sizes: Sizes) -> bool:
+        """Whether this rank needs to `catch_up` on batches of these sizes. The host can tell by itself."""
+        progress = self._context.progress
+        is_unknown = not (sizes.keys() <= progress.sizes.keys() or progress.warmup_left)
+        return is_unknown or self.is_longer(sizes) or self.has_just_lost_scale
 
-    def catch_up(self, passes: Sequence[tuple[Batch, Callable[[], None]]]) -> bool:
-        """On all ranks, if any has news. Each batch comes with the rewinding of its random numbers.
+    def catch_up(self, sizes: Sizes, batch: Batch | None = None, restore: Callable[[], None] = lambda: None) -> bool:
+        """On all ranks, if any has news. `batch` is the last one if that can be run again, after `restore`.
 
-        True if they have to run again, since the plan or the loss scale has changed.
+        True if its gradients will not do, since the plan or the loss scale has changed.
         """
-        context, progress = self._context, self._context.progress
-        before = context.conditions
-        sizes = context.ranks.gather(largest(batch.sizes for batch, _ in passes) if passes else None)
-        merged = largest(filter(None, sizes))
-        if (self.is_longer(merged) or self._has_lost_scale) and None not in sizes:
-            batch, rewind = max(passes, key=lambda one: (self.is_longer(one[0].sizes), sum(one[0].sizes.values())))
+        context, progress, before = self._context, self._context.progress, self._context.conditions
+        lost_scale, self.has_just_lost_scale = self.has_just_lost_scale, False
+        if batch and (lost_scale or self.is_longer(largest(context.ranks.gather(batch.sizes)))):
             with context.models.rehearsal(), torch.enable_grad(), context.prober.snapshots.undone():
-                rewind()
+                restore()
                 self.verify(batch, _CAUGHT_UP)
+        if self.is_longer(sizes := largest(context.ranks.gather(sizes))):
+            # It is too late for that input, so wait for another like it.
+            progress.doubt()
         if not progress.warmup_left:
-            progress.sizes = {**merged, **progress.sizes}
-        return before != context.conditions
+            progress.sizes = {**sizes, **progress.sizes}
+        return before != context.conditions if batch else lost_scale
 
     def watch_backward_code(self) -> contextlib.ExitStack:
         """Until the result is closed."""
@@ -222,7 +235,7 @@ class Verifier:
 
     def _do_without_measuring(self) -> None:
         if self._has_lost_scale:
-            self._has_lost_scale = False
+            self._has_lost_scale = self.has_just_lost_scale = False
             self._context.tuner.rescale_all(self._context.prober)
 
     def _look_for_backward_code(self) -> None:
@@ -230,7 +243,7 @@ class Verifier:
         if self._hides_scale:
             exists = self._backward_code.exists(context.gradients.weights, context.models.names)
             if any(context.ranks.gather(exists)):
-                self._has_lost_scale = context.scale.scaling
+                self._has_lost_scale = self.has_just_lost_scale = context.scale.scaling
                 context.tuner.give_up_scale()
 
     def _verify(self, batch: Batch, caveat: str | None) -> Verification | None:
@@ -299,6 +312,5 @@ class Verifier:
         changes, sunk = zip(*ranks.gather(watch.read(self._context.scale.get_scale(), progress.offset)), strict=True)
         # A loss of zero has no gradient to lose, as when all rewards tie.
         underflow = self._context.tuner.plan.needs_scale and loss != 0 and all(sunk)
-        progress.scale_in_doubt |= underflow
         if underflow or max(changes) > limit:
             progress.next_check = progress.steps + 1

@@ -72,12 +72,12 @@ def check(scenario, front_end, folder):
     found = record(scenario, front_end, folder / "run")
     size = scenario.accumulation * scenario.ranks
     steps = range(1, len(scenario.pattern) // size + 1)
-    skipped = scenario.skipped
+    skipped = scenario.skipped + (() if front_end.repeats else scenario.lost)
 
     assert [event["step"] for event in found.events if event["kind"] == "step"] == list(steps)
-    assert tuple(event["step"] for event in found.events if event["kind"] == "skip") == skipped
+    assert tuple(event["step"] for event in found.events if event["kind"] == "skip") == skipped, found.events
     told = {(event["kind"], event["step"]) for event in found.events if event["kind"] in CHECKED_EVENTS}
-    assert told == set(scenario.events)
+    assert told == set(scenario.events), told
     progress = found.state["progress"]
     assert (progress["steps"], progress["skipped_steps"], progress["warmup_left"]) == (len(steps), len(skipped), 0)
 
@@ -94,7 +94,7 @@ def check(scenario, front_end, folder):
     before, last = found.updates[-2:]
     if steps[-2] != scenario.resume_after:
         assert last.forwards - before.forwards == scenario.accumulation
-        assert last.syncs - before.syncs == front_end.syncs(scenario.accumulation)
+        assert progress["steps_in_doubt"] or last.syncs - before.syncs == front_end.syncs(scenario.accumulation)
 
     if scenario.evaluation:
         losses = [in_fp32(found.weights)(**batch)["loss"].item() for batch in scenario.evaluated]

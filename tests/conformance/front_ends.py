@@ -52,6 +52,7 @@ class FrontEnd:
     # Host syncs in a steady step, from its number of batches.
     syncs: Callable
     evaluates: bool = True
+    repeats: bool = False
 
 
 def plain(job):
@@ -250,8 +251,8 @@ def lightning(automatic):
 
 FRONT_ENDS = {
     # A plain loop's own calls of the model run under the plan, and are not replayed.
-    "plain": FrontEnd(plain, lambda batches: batches, evaluates=False),
-    "trainer": FrontEnd(trainer(tf.Trainer), lambda batches: 1),
+    "plain": FrontEnd(plain, lambda batches: batches, evaluates=False, repeats=True),
+    "trainer": FrontEnd(trainer(tf.Trainer), lambda batches: batches + 1),
     "own loss": FrontEnd(trainer(OwnLoss), lambda batches: batches + 1),
     "own step": FrontEnd(trainer(OwnStep), lambda batches: batches + 1),
     "accelerate": FrontEnd(accelerate_loop, lambda batches: batches + 1),

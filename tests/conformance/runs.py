@@ -13,6 +13,11 @@ from conformance.front_ends import FRONT_ENDS, Job
 EVERY = ["plain", "trainer", "own step", "accelerate"]
 
 
+def cost(front_end):
+    """The steps that a fault in a steady backward pass costs. Only `AutoPrec` has a closure that it may repeat."""
+    return int(not FRONT_ENDS[front_end].repeats)
+
+
 @dataclasses.dataclass
 class Run:
     engine: object

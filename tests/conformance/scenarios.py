@@ -59,6 +59,8 @@ class Scenario:
     # The kinds of event that must be there, each with its step. Others must not be.
     events: tuple = ()
     skipped: tuple = ()
+    # These too, unless the front end may repeat a closure before its `backward` returns.
+    lost: tuple = ()
     # The pattern of the batches that are evaluated after training.
     evaluation: str = ""
     resume_after: int | None = None
@@ -78,20 +80,22 @@ SCENARIOS = {
     "forward overflow early": Scenario("F...."),
     "forward overflow late": Scenario("...F.F..", events=(("plan_change", 4),)),
     "backward overflow early": Scenario(".B....", events=(("scale", 3),)),
-    "backward overflow late": Scenario("...B...", events=(("scale", 4),)),
-    "forward and then backward overflow": Scenario("...X...", events=(("plan_change", 4), ("scale", 4))),
-    "accumulation with a backward overflow": Scenario("..........B.......", 3, events=(("scale", 4),)),
+    "backward overflow late": Scenario("...B...", events=(("scale", 4),), lost=(4,)),
+    "a lasting backward overflow": Scenario("...BBBBB", events=(("scale", 4), ("scale", 5)), lost=(4,)),
+    "forward and then backward overflow": Scenario("...X...", events=(("plan_change", 4), ("scale", 4)), lost=(4,)),
+    "accumulation with a backward overflow": Scenario("..........B.......", 3, events=(("scale", 4),), lost=(4,)),
+    "accumulation with a backward overflow in warm-up": Scenario("..B.........", 3, events=(("scale", 1),)),
     "bad batch early": Scenario("N.....", events=(("bad_batch", 1),), skipped=(1,)),
     "bad batch late": Scenario("...N..", events=(("bad_batch", 4),), skipped=(4,)),
     "accumulation": Scenario("." * 15, 3),
     "accumulation with an overflow": Scenario("..........F.......", 3, events=(("plan_change", 4),)),
-    "accumulation with a bad batch": Scenario(".........N........", 3, events=(("bad_batch", 4),)),
+    "accumulation with a bad batch": Scenario(".........N........", 3, events=(("bad_batch", 4),), lost=(4,)),
     "evaluation": Scenario(".....", evaluation=".F.", events=(("plan_change", 6),)),
     "resume in warm-up": Scenario("...F..", events=(("plan_change", 4),), resume_after=1, dropout=0.2),
     "resume after an overflow": Scenario("...F.F..", events=(("plan_change", 4),), resume_after=4, dropout=0.2),
     "two ranks": Scenario("." * 10, ranks=2),
     "two ranks, one overflows": Scenario(".............F..........", 2, 2, events=(("plan_change", 4),)),
-    "two ranks, one overflows backward": Scenario(".......B......", 1, 2, events=(("scale", 4),)),
+    "two ranks, one overflows backward": Scenario(".......B......", 1, 2, events=(("scale", 4),), lost=(4,)),
     "two ranks, one has a bad batch": Scenario(".......N....", 1, 2, events=(("bad_batch", 4),), skipped=(4,)),
     "two ranks resume": Scenario(".......F......", 1, 2, events=(("plan_change", 4),), resume_after=4),
 }

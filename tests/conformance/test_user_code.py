@@ -142,7 +142,8 @@ def test_the_losss_own_rounding_is_measured_and_gets_a_policy(front_end, tmp_pat
 
 
 @once
-def test_the_code_never_sees_an_overflow_of_its_own_arithmetic(front_end, tmp_path):
+@pytest.mark.parametrize(("first", "shown"), [(0, None), (3, 3)], ids=["in warm-up", "in a steady step"])
+def test_the_code_sees_an_overflow_of_its_own_arithmetic_only_in_one_steady_step(first, shown, front_end, tmp_path):
     seen = []
 
     def loss(model, x):
@@ -152,12 +153,11 @@ def test_the_code_never_sees_an_overflow_of_its_own_arithmetic(front_end, tmp_pa
         seen.append(bool(gram.isfinite().all()))
         return gram.float().mean() / x.abs().max() ** 2
 
-    data = features(5)
-    data[3] = data[3] * 1e3
+    data = [x * 1e3 if index >= first else x for index, x in enumerate(features(6))]
     script = Script(network(), data, lambda: loss)
     assert "@loss" in script.run(front_end, tmp_path).policies
-    assert seen == [True] * 5
-    assert script.stock_errors()[3] > 0.9
+    assert seen == [index != shown for index in range(6)]
+    assert script.stock_errors()[-1] > 0.9
     assert_like_fp32(script.errors(), 0.01)
 
 

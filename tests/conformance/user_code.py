@@ -49,9 +49,10 @@ class Script:
         self.events = [json.loads(line) for line in (folder / "autoprec_events.jsonl").read_text().splitlines()]
         return plan
 
-    def errors(self):
-        """Against fp32, for each batch. None of the steps may be lost."""
-        return [gradient_error(*pair) for pair in zip(self.found, self._plain(None), strict=True)]
+    def errors(self, lost=()):
+        """Against fp32, for each batch. No other steps may be `lost`."""
+        exact = [one for index, one in enumerate(self._plain(None)) if index not in lost]
+        return [gradient_error(*pair) for pair in zip(self.found, exact, strict=True)]
 
     def stock_errors(self):
         return [gradient_error(*pair) for pair in zip(self._plain(self.dtype), self._plain(None), strict=True)]

@@ -46,14 +46,14 @@ def test_the_first_scale_fits_a_loss_that_the_model_never_sees(factor):
     assert_like_fp32(errors(steps, exact_steps(cases.causal(), CALM[:5], 1, loss)))
 
 
-def test_a_backward_overflow_costs_no_step_and_the_scheduler_waits_for_a_bad_batch():
+def test_a_backward_overflow_costs_one_step_and_the_scheduler_waits_for_a_bad_batch():
     accelerator, model, optimizer = prepared(cases.causal(), lr=1e-4)
     scheduler = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
     loop(accelerator, model, optimizer, CALM[:4], scheduler=scheduler)
     steps = loop(accelerator, model, optimizer, CALM[:4], lambda m, b: own_loss(m, b) * 1e6, scheduler)
     steps += loop(accelerator, model, optimizer, CALM[:1], lambda m, b: own_loss(m, b) * math.inf, scheduler)
-    assert [step is None for step in steps] == [False, False, False, False, True]
-    assert scheduler.get_last_lr() == [1e-4 / 2**8]
+    assert [step is None for step in steps] == [True, False, False, False, True]
+    assert scheduler.get_last_lr() == [1e-4 / 2**7]
     assert accelerator.autoprec.plan.entries == ()
 
 

@@ -224,7 +224,8 @@ def test_a_run_that_changed_nothing_does_not_end_normally(tmp_path):
     assert events(tmp_path, "stop")
 
 
-def test_a_steady_step_syncs_once_and_leaves_no_hooks(tmp_path):
+@pytest.mark.parametrize(("dtype", "further"), [("bf16", 1), ("fp16", 3)])
+def test_a_steady_step_syncs_once_and_in_fp16_for_each_batch_and_leaves_no_hooks(dtype, further, tmp_path):
     counter, counts = HostSyncs(), []
 
     class Count(tf.TrainerCallback):
@@ -239,7 +240,8 @@ def test_a_steady_step_syncs_once_and_leaves_no_hooks(tmp_path):
         return counts[-1] - counts[-2]
 
     settings = {"gradient_accumulation_steps": 2, "logging_steps": 100, "logging_nan_inf_filter": False}
-    assert syncs(AutoPrecTrainer, **settings) == syncs(StockTrainer, **settings) + 1
+    settings |= {"fp16": dtype == "fp16", "bf16": dtype == "bf16"}
+    assert syncs(AutoPrecTrainer, **settings) == syncs(StockTrainer, **settings) + further
 
 
 def test_a_saved_plan_takes_the_place_of_warm_up(tmp_path):

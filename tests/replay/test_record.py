@@ -208,13 +208,13 @@ def _no_features():
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_it_is_verified_and_a_late_overflow_costs_no_step(loss, tmp_path, said):
-    script = script_for(loss, [1, 1, 1, 1e6, 1])
+def test_it_is_verified_and_a_late_overflow_that_lasts_costs_one_step(loss, tmp_path, said):
+    script = script_for(loss, [1, 1, 1, 1e6, 1e6, 1])
     plan = script.run("accelerate", tmp_path)
     assert (plan.entries, plan.unverified) == ((), None)
     assert plan.gradient_error < 0.01
-    assert "step 4: the backward pass overflowed and was replayed" in said()
-    assert_like_fp32(script.errors(), 0.01)
+    assert "step 5: the backward pass overflowed and was replayed" in said()
+    assert_like_fp32(script.errors(lost=[3]), 0.01)
     assert not torch.overrides._get_current_function_mode_stack()
 
 

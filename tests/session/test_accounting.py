@@ -65,15 +65,16 @@ def test_a_backward_pass_that_cannot_be_repeated_never_gives_a_wrong_gradient(fu
 
 
 @pytest.mark.parametrize("bad_call", [0, 1])
-def test_a_bad_call_in_one_loss_costs_only_that_batch(bad_call):
-    data = batches(10, step9={"label": math.nan})
+def test_a_bad_call_in_one_loss_costs_its_batch_in_warm_up_and_later_its_step(bad_call):
+    data = batches(12, step1={"label": math.nan}, step9={"label": math.nan})
 
     def loss(model, one):
         return sum(own_loss(model, one if call == bad_call else batch()) for call in range(2))
 
     steps = loop(*prepared(Regression(Healthy), gradient_accumulation_steps=2), data, loss)
-    exact = exact_steps(Regression(Healthy), data[9:], 1, lambda model, one: loss(model, one) / 2)
-    assert_like_fp32(errors(steps[4:], exact))
+    exact = exact_steps(Regression(Healthy), data[1:2], 1, lambda model, one: loss(model, one) / 2)
+    assert [step is None for step in steps] == [number == 4 for number in range(6)]
+    assert_like_fp32(errors(steps[:1], exact))
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -182,5 +183,6 @@ def test_a_stored_state_of_each_version_loads_whole(version):
     saved = json.loads((Path(__file__).parents[1] / "samples" / version / "autoprec_state.json").read_text())
     engine = engine_for(Regression())
     engine.load_state_dict({**saved, "plan": engine.plan.to_dict()})
+    saved["progress"]["steps_in_doubt"] = int(saved["progress"].pop("scale_in_doubt", False))
     for part in ("scaler", "progress"):
         assert saved[part].items() <= engine.state_dict()[part].items()

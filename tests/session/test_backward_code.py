@@ -98,7 +98,8 @@ def test_a_hook_that_the_loss_code_adds_later_sees_no_scale(tmp_path):
 
     script = Script(Routed(False), BATCHES, make_loss, "bf16")
     script.run("accelerate", tmp_path)
-    assert max(script.errors()) < 0.01
+    # The steady step that meets the hook has gone without the scale that its plan needs.
+    assert max(script.errors(lost=[3])) < 0.01
     assert seen[:2] == pytest.approx(seen[2:], rel=0.01)
 
 

@@ -51,15 +51,15 @@ def test_a_loss_that_overflows_runs_in_fp32_and_the_models_do_not(loss, loop, tm
 
 
 @pytest.mark.parametrize("loop", [steps.in_closure, steps.in_compute_loss, steps.in_training_step])
-def test_a_loss_that_overflows_late_is_replayed(loop, tmp_path):
+def test_a_loss_that_overflows_late_costs_one_step_unless_it_is_a_closure(loop, tmp_path):
     def loss(model, x, target):
         large = x.to(target.dtype)
         return steps.regression(model, x, target + (large * large).mean() / 1e6)
 
-    step = Step(Encoder().half(), inputs(6, large=[4]), loss=loss)
+    step = Step(Encoder().half(), inputs(6, large=[4, 5]), loss=loss)
     assert step.stock_errors()[4] > 1
     assert "@loss" in loop(step, tmp_path).plan.policies
-    assert_like_fp32(step.errors(), 0.01)
+    assert_like_fp32(step.errors(lost=[] if loop is steps.in_closure else [4]), 0.01)
 
 
 def test_a_loss_in_fp32_may_use_16_bit_weights_and_write_in_place(tmp_path):
@@ -123,7 +123,7 @@ def test_in_an_open_loop_a_loss_that_overflows_runs_in_fp32(loss, loop, tmp_path
 
 
 @open_loop
-def test_in_an_open_loop_a_later_overflow_costs_no_step(loop, tmp_path):
+def test_in_an_open_loop_a_later_overflow_costs_one_step(loop, tmp_path):
     def loss(model, x, target):
         large = x.to(target.dtype)
         with torch.device("cpu"):
@@ -135,7 +135,7 @@ def test_in_an_open_loop_a_later_overflow_costs_no_step(loop, tmp_path):
         loop(step, tmp_path)
     finally:
         torch.set_default_device(None)
-    assert_like_fp32(step.errors(), 0.01)
+    assert_like_fp32(step.errors(lost=[2]), 0.01)
     assert not torch.overrides._get_current_function_mode_stack()
 
 

@@ -36,7 +36,7 @@ def batches(pattern):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize(("dtype", "pattern"), [("fp16", "N."), ("bf16", "N."), ("fp16", "..N.")])
+@pytest.mark.parametrize(("dtype", "pattern"), [("fp16", "N."), ("bf16", "N."), ("fp16", "..NN.")])
 def test_a_fault_is_named_with_its_line(name, dtype, pattern, said):
     steps = loop(*prepared(dtype), batches(pattern), lambda model, b: LOSSES[name](model(b["x"]), b["factor"]))
     # As in stock, a loss that is NaN costs no step if its gradients are finite.
@@ -44,16 +44,17 @@ def test_a_fault_is_named_with_its_line(name, dtype, pattern, said):
     assert f"{name} in the loss code, at {__file__}:{LOSSES[name].__code__.co_firstlineno}." in said()
 
 
-def test_a_scale_that_has_grown_too_far_needs_no_diagnosis(said):
+def test_a_scale_that_grows_too_far_costs_one_step_and_no_diagnosis(said):
     def loss(model, batch):
         return model(batch["x"]).square().mean()
 
     accelerator, *parts = prepared()
-    loop(accelerator, *parts, batches("..."), loss)
+    steps = loop(accelerator, *parts, batches("..."), loss)
     with mock.patch.object(Prober, "reference") as reference:
         for _ in range(12):
             accelerator.scaler.update(accelerator.scaler.get_scale() * 2)
-            assert None not in loop(accelerator, *parts, batches("."), loss)
+            steps += loop(accelerator, *parts, batches("."), loss)
+    assert steps.count(None) == 1
     assert "overflowed and was replayed" in said()
     assert not reference.called
 

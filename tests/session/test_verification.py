@@ -7,7 +7,7 @@ import cases
 import mechanisms
 import pytest
 import torch
-from conformance.runs import EVERY, run
+from conformance.runs import EVERY, cost, run
 from loops import loop, outside_loss
 from mechanisms import Healthy, Offset, Regression, Timed, batch, batches
 from support import (
@@ -194,7 +194,7 @@ def test_a_scale_that_outliers_push_down_comes_back(outliers, front_end, tmp_pat
     found = run(front_end, Regression(Healthy), batches(max(outliers) + 8, **special), tmp_path)
     assert max(found.errors.values()) < 0.01
     assert found.engine.scaler.get_scale() >= usual / 8
-    assert len(found.errors) == max(outliers) + 8
+    assert len(found.errors) == max(outliers) + 8 - (1 not in outliers) * cost(front_end)
 
 
 def test_every_leaf_gets_a_true_gradient_in_a_plain_loop(device):

@@ -20,10 +20,10 @@ _LIBRARIES = ("transformers.", "trl.", "autoprec.")
 
 
 class TrainingSteps:
-    """Stands in for `training_step` during one run. All batches of an optimizer step are checked together.
+    """Stands in for `training_step` during one run.
 
-    A library's own `compute_loss` is known to be safe to repeat, and is handed over as a closure. That spares a host
-    sync for each call of the model. The user's code runs once, and is recorded.
+    A library's own `compute_loss` is known to be safe to repeat, and is handed over as a closure. The user's code
+    runs once, and is recorded in the steps that are measured.
     """
 
     def __init__(self, trainer: Any, session: Session) -> None:
@@ -46,12 +46,12 @@ class TrainingSteps:
         loss_code = self._recording_loss() if self._records else intercepting_loss(trainer, self._closure)
         with whole_step, loss_code:
             loss: torch.Tensor = self._step(model, inputs, *args, **kwargs)
-        if not (self._records or session.status.is_repeatable):
+        if not (self._records or session.status.loss_was_a_closures):
             # The library's step calls the model itself, or adds to the loss.
             self._records = self._records_whole_step = True
             session.guard(model)
         if trainer.accelerator.sync_gradients:
-            session.check()
+            session.check(is_last=True)
         # A NaN would stay in Trainer's running sum for good. The log takes such a step's loss from its outcome.
         return loss.nan_to_num(0.0, 0.0, 0.0)
 

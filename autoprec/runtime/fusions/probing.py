@@ -25,7 +25,6 @@ from autoprec._compat.torch_private import (
     without_autocast,
     without_dispatch_modes,
 )
-from autoprec.own_errors import tolerated
 from autoprec.runtime.wrapper import class_forward, home_of
 
 _TORCH = (torch, torch.Tensor, nn, F)
@@ -52,7 +51,7 @@ def by_settings(probe: Callable[[nn.Module], Any]) -> Callable[[nn.Module], Any]
                 known.clear()
             known[key] = None
             # It may take other arguments, or need a GPU.
-            with tolerated(), undisturbed():
+            with contextlib.suppress(Exception), undisturbed():
                 known[key] = probe(module) if only_computes(module, class_forward(module)) else None
         return known[key]
 
