@@ -30,8 +30,6 @@ class LossCode:
     def __init__(self, context: Context, verifier: Verifier) -> None:
         self._context, self._verifier = context, verifier
         self.recorder = Recorder(context.models, context.prober.snapshots, self._widen)
-        # Whether the models' calls are guarded, without which a record would hold their insides.
-        self.is_guarded = False
         # Whether a replay has given a real pass's gradients. None until one has been tried.
         self.is_faithful: bool | None = None
         # For messages: the batch that is being recorded, if the front end knows it.
@@ -50,8 +48,9 @@ class LossCode:
 
     @property
     def can_record(self) -> bool:
-        is_wanted = self.is_guarded and self._context.tuner.plan.dtype is not Policy.FP32 and this_thread.run is None
-        return is_wanted and not lacking(Feature.RECORDS)
+        """Without guards on the models' calls, a record would hold their insides."""
+        is_wanted = self._context.models.is_guarded and self._context.tuner.plan.dtype is not Policy.FP32
+        return is_wanted and this_thread.run is None and not lacking(Feature.RECORDS)
 
     @contextlib.contextmanager
     def running(self, inputs: Any, trains: bool) -> Iterator[Callable[[], Any]]:

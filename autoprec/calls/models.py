@@ -63,21 +63,21 @@ class ModelCalls:
     def guard(self, model: nn.Module, around: Around | None, calls: bool, parts: bool) -> None:
         """Guard `model.generate(...)`, with `calls` also `model(...)`, and with `parts` the calls of its layers."""
         self._around = around
-        self._loss_code.is_guarded |= calls
+        self._models.is_guarded |= calls
         for module in [model, *(outer_modules(model) if parts else ())] if calls else ():
             self._guard(module, generates=False)
         if hasattr(type(unwrap(model)), "generate"):
             self._guard(unwrap(model), generates=True)
 
     def remove(self) -> None:
-        self._loss_code.is_guarded = False
+        self._models.is_guarded = False
         self._loss_code.forget()
         while self._guards:
             self._guards.popitem()[1].remove()
 
     def notice(self, module: nn.Module) -> None:
         """For the observer: a part of a model that the user's code calls by itself needs a guard too."""
-        from_outside = self._loss_code.is_guarded and not self._is_covered and not in_functorch()
+        from_outside = self._models.is_guarded and not self._is_covered and not in_functorch()
         if from_outside and unwrap(module) in self._models.names and has_weights(module):
             self._guard(module, generates=False)
 

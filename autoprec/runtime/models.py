@@ -45,9 +45,9 @@ class Models:
 
     def __init__(self, model: nn.Module | None, precision: regions.RunPrecision) -> None:
         self.precision = precision
-        # Whether a plan is on the models; whether their run is set up for training and has not finished; and whether
-        # it is looking for auxiliary models.
-        self.in_force = self.is_training = self.is_looking = False
+        # Whether a plan is on the models; whether their run is set up for training and has not finished; whether
+        # it is looking for auxiliary models; and whether the script's calls of these models are guarded.
+        self.in_force = self.is_training = self.is_looking = self.is_guarded = False
         # The session, for whoever finds these in the registry.
         self.owner: Any = None
         # In the order of arrival. None for a model whose role follows from the optimizers.

@@ -138,7 +138,8 @@ class _Resolver:
             "only_attends": attends and not (remedy or experts or imports_attention(module)),
         }
         if entry_point or product or policy is not outer or upcasts or (attends and wide and policy is not fast):
-            fp32_outputs = wide or policy is not fast or outer is not fast or (root and self.precision.fp32_outputs)
+            returns_fp32 = root and (self.precision.fp32_outputs or self.precision.requested is not None)
+            fp32_outputs = wide or policy is not fast or outer is not fast or returns_fp32
             self.specs[module] = RegionSpec(
                 self.precision, policy, wide, fp32_outputs, entry_point, product, weights, **rewriting
             )

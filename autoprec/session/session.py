@@ -192,7 +192,7 @@ class Session:
             parts: Whether to guard its layers at once. Otherwise warm-up finds those that are called by themselves.
             around: The front end's say in each call.
         """
-        if calls and not self._loss_code.is_guarded:
+        if calls and not self._models.is_guarded:
             # A replay may go a second time through a part of the real graph, which torch.compile refuses for these.
             self._installation.until_removed.enter_context(compiler_setting("donated_buffer", False))
         self._calls.guard(model, around, calls, parts)
@@ -260,7 +260,7 @@ class Session:
         One that is checked `by_itself` gives inputs true gradients too, and reduces FSDP's.
         """
         step, verifier, context = self._step, self._verifier, self._context
-        batch = self._finder.repeatable(verifier.sized(batch), guarded=self._loss_code.is_guarded)
+        batch = self._finder.repeatable(verifier.sized(batch), guarded=self._models.is_guarded)
         self._models.restore_regions()
         self._begin_pass()
         if by_itself:

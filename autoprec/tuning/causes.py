@@ -24,8 +24,8 @@ _IGNORED_LABEL = -100
 # Like the results of `explain` and `not_examined`, these go on from "a batch of step 7".
 IN_FP32_TOO = "fails in fp32 too, so precision is not the cause: "
 NOT_EXAMINED = (
-    "has a loss that is not finite. Look for the log of zero, a division by zero, a CTC target longer than its frames, "
-    "or an overflow outside the model. The next steps are measured, to name the cause if it comes back."
+    "has a loss that is not finite. Look for labels that are all -100, the log of zero, a division by zero, a CTC "
+    "target longer than its frames, or an overflow outside the model. The next steps are measured, to name the cause."
 )
 # Why a loss is not verified. These go on from "because".
 NO_MODEL_CALL = (

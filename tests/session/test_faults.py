@@ -179,7 +179,9 @@ class Ratio(nn.Module):
 @pytest.mark.parametrize("front_end", EVERY)
 @pytest.mark.parametrize("drop", [torch.mul, lambda ratio, kept: ratio.where(kept, 0.0)], ids=["product", "where"])
 def test_a_fault_that_fp32_has_too_is_named_with_operation_module_and_line(drop, front_end, tmp_path):
-    found = run(front_end, Regression(lambda: Ratio(drop)), batches(6, step4={"size": 1e3}, step5={"size": 1e3}), tmp_path)
+    found = run(
+        front_end, Regression(lambda: Ratio(drop)), batches(6, step4={"size": 1e3}, step5={"size": 1e3}), tmp_path
+    )
     lines, start = inspect.getsourcelines(Ratio)
     line = start + next(index for index, text in enumerate(lines) if "torch.exp" in text)
     event = found.told("bad_batch")[-1]

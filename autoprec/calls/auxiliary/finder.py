@@ -112,9 +112,8 @@ class AuxiliaryFinder:
         if inner in self._models.names or registry.PROTECTION in vars(inner) or not self._could_be_auxiliary(inner):
             return False
         lender, in_pass = _lender(inner), thread.dry_run or thread.peaks is not None
-        if lender is None and torch.is_grad_enabled() and not in_pass and self._is_trained_elsewhere(inner):
-            return False
-        return self._takes(lender)
+        may_train = lender is None and torch.is_grad_enabled() and not in_pass
+        return self._takes(lender) and not (may_train and self._is_trained_elsewhere(inner))
 
     def claim(self, module: nn.Module) -> None:
         inner, lender = unwrap(module), _lender(unwrap(module))
@@ -149,8 +148,9 @@ class AuxiliaryFinder:
         return not all(self.auxiliaries.holding(one) for one in module.modules() if one._parameters)
 
     def _is_trained_elsewhere(self, module: nn.Module) -> bool:
-        """Nobody trains 16-bit weights, so those were merely left unfrozen."""
-        if any(weight.requires_grad and weight.dtype not in HALVES for weight in module.parameters()):
+        """16-bit weights that no optimizer holds were merely left unfrozen."""
+        unfrozen = [] if module in self._trained_elsewhere else [w for w in module.parameters() if w.requires_grad]
+        if unfrozen and (any(weight.dtype not in HALVES for weight in unfrozen) or owners.are_optimized(unfrozen)):
             self._trained_elsewhere.update(module.modules())
         return module in self._trained_elsewhere
 
@@ -160,10 +160,9 @@ class AuxiliaryFinder:
             return True
         if lender is None:
             return registry.active() is self._models
-        # Runs with fp32 outputs guard their models' calls, and a repeat on one rank would upset DDP or FSDP.
-        if any(
-            run.precision.fp32_outputs or run.ddp or run.sharded for run in registry.in_force() if lender in run.all
-        ):
+        # A Trainer's run has fp32 outputs and checks its own passes. A repeat on one rank would upset DDP or FSDP.
+        runs = [run for run in registry.in_force() if lender in run.all]
+        if any(run.is_guarded or run.precision.fp32_outputs or run.ddp or run.sharded for run in runs):
             return False
         return isinstance(vars(lender).get("_call_impl"), AuxiliaryGuard | None)
 

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import gc
 import inspect
+import traceback
 import types
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import nn
 
 from autoprec.runtime.tensors import floats
@@ -22,10 +24,11 @@ def whole_model(module: nn.Module, known: Collection[nn.Module]) -> nn.Module:
     """The largest model that has all the weights of `module`, and none of the `known` models inside it.
 
     `vae.encode(x)` calls only parts of the VAE, and a style loss may loop over a slice of a network's layers.
-    A module does not know its parents, so only the collector's objects lead to them.
+    A module does not know its parents, so only the collector's objects lead to them. Those that `gc.freeze()` has
+    hidden are found through the methods that are running.
     """
     parents: dict[int, list[nn.Module]] = {}
-    for other in gc.get_objects():
+    for other in (*gc.get_objects(), *_running_modules()):
         if issubclass(type(other), nn.Module):
             for child in vars(other).get("_modules", {}).values():
                 parents.setdefault(id(child), []).append(other)
@@ -42,6 +45,21 @@ def whole_model(module: nn.Module, known: Collection[nn.Module]) -> nn.Module:
         if needed <= weights and (len(weights), len(members)) > size:
             best, size = candidate, (len(weights), len(members))
     return unwrap(best)
+
+
+def are_optimized(weights: Collection[torch.Tensor]) -> bool:
+    """Whether any optimizer in the process holds one of `weights`."""
+    optimizers = (one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer))
+    groups = (group for one in optimizers for group in vars(one).get("param_groups", ()))
+    return not set(weights).isdisjoint(weight for group in groups for weight in group["params"])
+
+
+def _running_modules() -> list[nn.Module]:
+    """The modules in whose methods this thread is, and all their parts."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_argcount]
+    owners = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames)
+    modules = (one for one in owners if isinstance(one, nn.Module) and "_modules" in vars(one))
+    return [part for module in modules for part in module.modules()]
 
 
 def running_method(owners: Collection[nn.Module]) -> tuple[nn.Module, types.FrameType] | None:

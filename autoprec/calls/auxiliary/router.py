@@ -93,6 +93,8 @@ class AuxiliaryRouter:
         if not guard.is_known:
             name = "" if guard.is_method else guard.name
             measured = any(guard.model.has(layer.module, name) for layer in self._context.tuner.plan.layers)
+            # A pass that went through a method's modules has not shown the arithmetic between them.
+            measured &= not guard.is_method or self._context.config.plan is not None
             guard.is_known = measured or not self._context.config.most_warmup_steps
         return not guard.is_known
 

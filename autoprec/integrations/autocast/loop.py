@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from autoprec._compat.torch_private import is_joining
 from autoprec.config import config_from_environment
+from autoprec.hardware import Hardware
 from autoprec.integrations import unmanaged
 from autoprec.integrations.autocast.script import STATE_KEY, Script, weights_of
 from autoprec.runtime import registry
@@ -34,7 +35,9 @@ class Loop:
     def __init__(self, script: Script, asked: str, device: torch.device) -> None:
         config = config_from_environment()
         config = dataclasses.replace(config, dtype=asked) if config.dtype == "auto" else config
-        self.session = Session(config, device, fp32_outputs=True)
+        # Outputs keep stock's dtype, unless the run computes in another format than the script expects.
+        has_other_format = Hardware.detect(device).fast_format(config.dtype)[0] != asked
+        self.session = Session(config, device, fp32_outputs=has_other_format)
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self._script, self._asked, self._device_type = script, asked, device.type

@@ -1,0 +1,234 @@
+"""What a script does between its passes stands: nothing is replayed behind it, kept for it, or served stale."""
+
+import copy
+import gc
+
+import accelerate
+import pytest
+import steps
+import torch
+import torch.nn.functional as F
+from support import assert_like_fp32, engine_for
+from torch import nn
+
+import autoprec
+from benchmarks.instruments import gradient_error, gradients
+
+BATCHES = list(torch.randn(9, 8, 4, generator=torch.Generator().manual_seed(0)))
+
+
+@pytest.fixture(autouse=True)
+def _enabled():
+    autoprec.enable()
+    yield
+    autoprec.disable()
+
+
+class TwoTasks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.heads, self.task = nn.Linear(4, 16), nn.ModuleList(nn.Linear(16, 4) for _ in range(2)), 0
+
+    def forward(self, x):
+        return self.heads[self.task](self.body(x).tanh())
+
+
+def mse(model, x):
+    return F.mse_loss(model(x).float(), x)
+
+
+class AutocastLoop:
+    def __init__(self, model, optimizer):
+        self.optimizer, self.scaler = optimizer, torch.amp.GradScaler("cpu")
+
+    def backward(self, loss_of):
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of()
+        self.scaler.scale(loss).backward()
+
+    def step(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+class AccelerateLoop:
+    def __init__(self, model, optimizer):
+        self.accelerator = accelerate.Accelerator(mixed_precision="fp16", cpu=True)
+        self.optimizer = self.accelerator.prepare(model, optimizer)[1]
+
+    def backward(self, loss_of):
+        self.accelerator.backward(loss_of())
+
+    def step(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+@pytest.fixture(params=[AutocastLoop, AccelerateLoop])
+def loop_for(request):
+    """Gives a loop in fp16 for a model, and the list that gets the gradients of each step that is applied."""
+
+    def make(model):
+        optimizer, applied = torch.optim.SGD(model.parameters(), 0.0), []
+        optimizer.register_step_pre_hook(lambda *args: applied.append(copy.deepcopy(gradients(model))))
+        return request.param(model, optimizer), applied
+
+    return make
+
+
+def exact_gradients(script):
+    """Of `script(model, backward)` in fp32."""
+    script(model := TwoTasks(), lambda loss_of: loss_of().backward())
+    return gradients(model)
+
+
+def masks_rows(model, backward, x, factor):
+    for half in x.chunk(2):
+        backward(lambda half=half: mse(model, half) * factor)
+        model.body.weight.grad.data[:8] = 0
+
+
+def switches_tasks(model, backward, x, factor):
+    for model.task in range(2):
+        backward(lambda: mse(model, x) * factor)
+
+
+def switches_tasks_in_one_loss(model, backward, x, factor):
+    backward(lambda: sum(mse(model, x) for model.task in range(2)) * factor)
+
+
+def perturbs_weights(model, backward, x, factor):
+    for change in (0.5, -0.5):
+        model.body.weight.data += change
+        backward(lambda: mse(model, x) * factor)
+
+
+@pytest.mark.parametrize("script", [masks_rows, switches_tasks, switches_tasks_in_one_loss, perturbs_weights])
+@pytest.mark.parametrize(("overflowing", "lost"), [([0], []), ([5], [5]), ([5, 6, 7, 8], [5])], ids=str)
+def test_a_step_that_overflows_in_backward_is_right_or_skipped(script, overflowing, lost, loop_for):
+    batches = [(x, 1e6 if number in overflowing else 1.0) for number, x in enumerate(BATCHES)]
+    exact = [exact_gradients(lambda *args, step=step: script(*args, *step)) for step in batches]
+    loop, applied = loop_for(model := TwoTasks())
+    for step in batches:
+        script(model, loop.backward, *step)
+        loop.step()
+    kept = [one for number, one in enumerate(exact) if number not in lost]
+    assert_like_fp32([gradient_error(*pair) for pair in zip(applied, kept, strict=True)], 0.02)
+
+
+def test_a_steady_step_keeps_nothing_of_its_batches(loop_for):
+    loop, _ = loop_for(model := TwoTasks())
+    for x in BATCHES[:4]:
+        loop.backward(lambda x=x: mse(model, x))
+        loop.step()
+    gc.collect()
+    tensors = sum(isinstance(one, torch.Tensor) and one.shape == (512, 4) for one in gc.get_objects())
+    for _ in range(10):
+        loop.backward(lambda: mse(model, torch.randn(512, 4)))
+    with torch.autocast("cpu", torch.float16):
+        losses = [mse(model, torch.randn(512, 4)).detach() for _ in range(10)]
+    gc.collect()
+    assert sum(isinstance(one, torch.Tensor) and one.shape == (512, 4) for one in gc.get_objects()) == tensors
+    assert all(loss.isfinite() for loss in losses)
+
+
+def test_a_tensor_outside_the_optimizer_that_is_unfrozen_late_gets_its_true_gradient():
+    model, shift = nn.Sequential(*(nn.Linear(4, 4) for _ in range(100))), torch.zeros(4)
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+    exact, engine = copy.deepcopy(model), engine_for(model)
+    for step, x in enumerate(BATCHES):
+        shift.requires_grad_(step == 8)
+        engine.backward(lambda x=x: mse(model, x + shift))
+        assert engine.step()
+    (expected,) = torch.autograd.grad(mse(exact, x + shift), shift)
+    assert gradient_error({"shift": shift.grad}, {"shift": expected}) < 0.02
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_one_autocast_around_the_whole_loop_serves_no_stale_cast(swaps):
+    def trained(in_16_bits):
+        model = TwoTasks()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_16_bits):
+            for x in BATCHES:
+                if swaps:
+                    model.body.weight.data.neg_()
+                    x = x + model(x).detach()
+                    model.body.weight.data.neg_()
+                mse(model, x).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        start = TwoTasks().state_dict()
+        return {name: weight - start[name] for name, weight in model.state_dict().items()}
+
+    found = trained(True)
+    autoprec.disable()
+    assert gradient_error(trained(True), trained(False)) > 0.5
+    assert gradient_error(found, trained(False)) < 0.03
+
+
+class WithLoss(TwoTasks):
+    def forward(self, x):
+        logits = super().forward(x)
+        return {"logits": logits, "loss": F.mse_loss(logits.float(), x)}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_outputs_keep_their_dtype_and_their_place_in_the_graph(dtype):
+    def last_step(in_16_bits):
+        model = WithLoss()
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for x in BATCHES:
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype, enabled=in_16_bits):
+                outputs = model(x)
+            outputs["logits"].register_hook(lambda gradient: gradient * (torch.arange(4) == 0))
+            outputs["logits"].retain_grad()
+            outputs["loss"].backward()
+            optimizer.step()
+        return outputs["logits"], gradients(model)
+
+    (logits, found), (_, exact) = last_step(True), last_step(False)
+    assert (logits.dtype, logits.grad.dtype) == (dtype, dtype)
+    assert gradient_error(found, exact) < 0.02
+
+
+def test_another_bf16_model_that_trains_beside_a_run_is_left_alone():
+    first, other = TwoTasks().bfloat16(), TwoTasks().bfloat16()
+    engine, optimizer = engine_for(first, dtype="bf16"), torch.optim.SGD(other.parameters(), 0.1)
+    for x in BATCHES[:3]:
+        engine.backward(lambda x=x: mse(first, x.bfloat16()))
+        other(x.bfloat16()).square().mean().backward()
+        assert not any({"forward", "_call_impl"} & vars(module).keys() for module in other.modules())
+        optimizer.step()
+        engine.step()
+
+
+class Squaring(steps.Encoder):
+    """It overflows in its method's own arithmetic, where no part's guard would see it."""
+
+    def encode(self, x):
+        hidden = self.body[0](x.to(self.head.weight.dtype)) * 1000
+        return self.head(self.body[2](hidden * hidden))
+
+
+@pytest.mark.parametrize("loop", [steps.unprepared, steps.in_closure])
+def test_an_encoder_that_the_collector_cannot_see_is_still_found(loop, tmp_path):
+    autoprec.disable()
+    step = steps.Step(Squaring().half(), steps.inputs())
+    assert min(step.stock_errors()) > 0.5
+    gc.collect()
+    gc.freeze()
+    assert set(loop(step, tmp_path).plan.policies) == {"@Squaring.encode()"}
+    assert_like_fp32(step.errors(), 0.01)
+
+
+def test_a_method_that_is_found_after_warm_up_is_measured_at_once(tmp_path):
+    autoprec.disable()
+    step = steps.Step(Squaring().half(), steps.inputs())
+    steps.under_autocast(step, tmp_path)
+    # The first call comes before the loop has a model that trains, and so before it looks for methods.
+    assert_like_fp32(step.errors()[1:], 0.01)
