@@ -31,7 +31,11 @@ def join(high: torch.Tensor, low: torch.Tensor, dither: torch.Tensor | None = No
     low = low >> -shift if shift < 0 else low
     # Below the pattern of zero lies that of a NaN, and the user's code may have set a weight to zero.
     is_nonzero = (high << 1 if high.dtype is torch.int16 else high).bool()
-    return widen(high, dither).view(torch.int32).addcmul_(low, is_nonzero, value=1 << max(shift, 0)).view(torch.float32)
+    bits, unit = widen(high, dither).view(torch.int32), 1 << max(shift, 0)
+    if torch.compiler.is_compiling():
+        # Inductor would take `addcmul_` on this view for a sum of floats.
+        return (bits + low.int() * is_nonzero * unit).view(torch.float32)
+    return bits.addcmul_(low, is_nonzero, value=unit).view(torch.float32)
 
 
 def split(values: torch.Tensor, high: torch.Tensor, low: torch.Tensor) -> None:
