@@ -245,8 +245,11 @@ def one_rank_adds_a_hook_where_no_scale_is_expected(folder, sharded):
         pair = backward_code.BATCHES[step : step + 2]
         accelerator.backward(backward_code.loss(model, pair[dist.get_rank()]))
         accelerator.unscale_gradients()
-        assert_like_the_mean(inner, exact, pair, backward_code.loss)
+        if step != 2:
+            assert_like_the_mean(inner, exact, pair, backward_code.loss)
         optimizer.step()
+        # That steady step has gone without the scale that its plan needs.
+        assert accelerator.optimizer_step_was_skipped == (step == 2)
         optimizer.zero_grad()
     assert max(seen, default=0.0) < backward_code.FAINT
     assert_agree(accelerator.autoprec.state_dict())

@@ -138,6 +138,8 @@ class Step:
         context, gradients = self._context if together else self._context.alone(), self._context.gradients
         is_unchanged = self.is_checked and (self._versions is None or self._versions == gradients.versions())
         if is_unchanged and self.repeatable is None:
+            # They may have been shown with the loss scale again, which gives a sharded tensor no new version.
+            gradients.rescale(1.0)
             return None
         # What is wrong may be the fault of an earlier batch.
         if self._unread or self._has_failed:

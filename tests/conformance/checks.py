@@ -94,7 +94,9 @@ def check(scenario, front_end, folder):
     before, last = found.updates[-2:]
     if steps[-2] != scenario.resume_after:
         assert last.forwards - before.forwards == scenario.accumulation
-        assert progress["steps_in_doubt"] or last.syncs - before.syncs == front_end.syncs(scenario.accumulation)
+        # A batch that DDP does not sync may need no check of its own.
+        spare = front_end.syncs(scenario.accumulation) - (last.syncs - before.syncs)
+        assert progress["steps_in_doubt"] or spare in range(scenario.accumulation if scenario.ranks > 1 else 1)
 
     if scenario.evaluation:
         losses = [in_fp32(found.weights)(**batch)["loss"].item() for batch in scenario.evaluated]
