@@ -79,7 +79,7 @@ def dither(number: int, bits: int, device: torch.device) -> torch.Tensor:
     The golden ratio spreads it evenly over successive `number`s, so no generator is needed, every rank agrees, and a
     resumed run repeats it.
     """
-    level = int((number + 1) * _GOLDEN % 1 * _LEVELS)
+    level = 2 + int((number + 1) * _GOLDEN % 1 * _LEVELS)
     return _dithers(bits, device)[level : level + 1]
 
 
@@ -123,8 +123,8 @@ def _copy_bits(bits: torch.Tensor, lowest: int, target: torch.Tensor) -> None:
 
 @functools.cache
 def _dithers(bits: int, device: torch.device) -> torch.Tensor:
-    """A slice of these launches no kernel."""
-    return torch.arange(1, 2 * _LEVELS, 2, dtype=torch.int32, device=device) * 2**bits // (2 * _LEVELS)
+    """A slice of these launches no kernel. The first two are spare: the compiler would start anew at their offsets."""
+    return torch.arange(-3, 2 * _LEVELS, 2, dtype=torch.int32, device=device) * 2**bits // (2 * _LEVELS)
 
 
 @functools.cache

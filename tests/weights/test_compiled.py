@@ -137,3 +137,13 @@ def test_a_failure_in_the_middle_of_a_weight_leaves_the_rest_to_the_optimizer(ca
 
     assert error(script, compile=True) < 0.03
     assert said[-1].endswith("It was not compiled: division by zero")
+
+
+@pytest.mark.slow
+@pytest.mark.real_gpu("inductor")
+def test_no_dither_or_piece_has_the_kernel_compiled_again(device):
+    training = Training("autoprec", device=device, compile=True)
+    training.run(2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        training.run(700)
+    assert len(training.said) == 1
