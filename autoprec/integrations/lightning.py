@@ -138,7 +138,7 @@ class AutoPrecPrecision:
         if self._run is None or not self._run.session.status.in_force:
             return
         session = self._run.session
-        updates = {one: update.attached[one] for one in session.status.optimizers if one in update.attached}
+        updates = [one for one in session.status.optimizers if one in update.attached]
         try:
             # Lightning also comes here after an exception, which must stay the one that the user sees.
             if self._run.module.trainer.state.status != "interrupted":
@@ -146,8 +146,8 @@ class AutoPrecPrecision:
         finally:
             session.remove()
             # A checkpoint that is saved after `fit` needs the extra bits too.
-            for optimizer, hooks in updates.items():
-                hooks.attach(optimizer)
+            for optimizer in updates:
+                update.attach(optimizer)
 
     # A step.
 

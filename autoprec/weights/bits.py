@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import logging
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ from autoprec.weights import formats, saving
 from autoprec.weights.optimizers import family_of, halves_in, is_cast
 from autoprec.weights.options import Options
 from autoprec.weights.stored import ExtraBits, narrow_moments
+
+_ROUNDED = (
+    "autoprec: the optimizer's state was loaded before autoprec had the optimizer, so torch has rounded its moments to "
+    "fp16, and the next updates are too small. To resume exactly, load it after AutoPrec(...) or prepare(...)."
+)
 
 
 class BitStore:
@@ -121,6 +127,8 @@ class BitStore:
         """Also for a state that was loaded before the hooks were on, or past them, as bitsandbytes does it."""
         for weight, state in list(optimizer.state.items()):
             if isinstance(state, dict) and saving.BITS_KEY in state:
+                if getattr(state.get("exp_avg_sq"), "dtype", None) is torch.float16:
+                    warnings.warn(_ROUNDED, stacklevel=1)
                 self._waiting[weight] = saving.take_saved(state)
                 self._in_use.pop(weight, None)
                 if not state:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import gc
 import inspect
+import logging
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -112,12 +114,29 @@ def takes_stand_ins(optimizer: Any) -> bool:
         return True
     ids, places = set(map(id, weights_in(optimizer))), (vars(optimizer), *optimizer.param_groups)
     held = [value for place in places for key, value in place.items() if key not in ("param_groups", "params", "state")]
-    for _ in range(4):
+    held += [inspect.unwrap(one) for cls in type(optimizer).__mro__ for one in vars(cls).values() if _is_users(one)]
+    for _ in range(5):
         if any(isinstance(one, Optimizer | nn.Module) or (one if type(one) is int else id(one)) in ids for one in held):
             return False
-        containers = [one for one in held if isinstance(one, dict | list | tuple | set)]
-        held = [item for one in containers for item in ((*one, *one.values()) if isinstance(one, dict) else one)]
+        # A scheduler puts a `step` on the optimizer, which leads back to it.
+        held = [item for one in held for item in _reached_from(one) if item is not optimizer]
     return True
+
+
+def _reached_from(value: Any) -> Iterable[Any]:
+    """What a container or an object holds, or what a function's code names outside itself."""
+    if isinstance(value, dict | list | tuple | set):
+        return (*value, *value.values()) if isinstance(value, dict) else value
+    if _is_users(value):
+        codes = [value.__code__, *filter(inspect.iscode, value.__code__.co_consts)]
+        cells = gc.get_referents(*value.__closure__ or ())
+        return [*cells, *(value.__globals__.get(name) for code in codes for name in code.co_names)]
+    is_plain = not isinstance(value, type | types.ModuleType | types.FunctionType | torch.Tensor | logging.Logger)
+    return getattr(value, "__dict__", {}).values() if is_plain else ()
+
+
+def _is_users(value: Any) -> bool:
+    return inspect.isfunction(value) and not str(value.__module__).startswith(("torch.", "autoprec."))
 
 
 def begin_quantized_state(optimizer: Any, weight: torch.Tensor, position: tuple[int, int]) -> Mapping[str, Any]:

@@ -27,6 +27,8 @@ from autoprec.weights.whole_step import WholeStep
 _WHOLE_STEP_BYTES = 13
 
 attached: weakref.WeakKeyDictionary[Optimizer, Update] = weakref.WeakKeyDictionary()
+# Those that are detached too, whose extra bits wait on the host for the optimizer's next run.
+_known: weakref.WeakKeyDictionary[Optimizer, Update] = weakref.WeakKeyDictionary()
 
 
 class Update:
@@ -133,7 +135,8 @@ class Update:
 
 def attach(optimizer: Optimizer, options: Options | None = None) -> Update:
     """Give the 16-bit weights of `optimizer` fp32's update from now on. Ask for its `obstacle` first."""
-    update = attached.get(optimizer) or Update(options or Options())
+    update = _known[optimizer] = _known.get(optimizer) or Update(Options())
+    update.options = options or update.options
     update.attach(optimizer)
     return update
 

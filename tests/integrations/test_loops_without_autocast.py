@@ -175,3 +175,42 @@ def test_embeddings_that_are_resized_in_mid_run_train_on(autocast, enabled):
             optimizer.step()
             optimizer.zero_grad()
         assert not torch.equal(model.get_input_embeddings().weight[-1], before)
+
+
+def test_a_step_that_names_the_model_acts_on_the_real_weights(request):
+    def run(dtype, autocast):
+        class Clipping(torch.optim.SGD):
+            def step(self):
+                nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+                super().step()
+
+        model = mlp(dtype)
+        return movement(loop(model, Clipping(model.parameters(), 0.1), autocast=autocast))
+
+    true, stock = run(torch.float32, False), run(torch.bfloat16, True)
+    request.getfixturevalue("enabled")
+    assert share(stock, true) < 0.5
+    assert share(run(torch.bfloat16, True), true) == pytest.approx(1, abs=0.03)
+
+
+def test_a_compiled_step_keeps_its_updates(request):
+    def run(dtype):
+        optimizer = torch.optim.AdamW((model := mlp(dtype)).parameters(), 1e-6)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return movement(loop(model, optimizer))
+
+    true, stock = run(torch.float32), run(torch.bfloat16)
+    request.getfixturevalue("enabled")
+    assert share(stock, true) < 0.5
+    assert share(run(torch.bfloat16), true) == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.usefixtures("enabled")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_going_back_to_a_checkpoint_repeats_the_run_exactly(autocast):
+    parts = (model := mlp()), torch.optim.AdamW(model.parameters(), 2e-5)
+    loop(*parts, 5, autocast)
+    saved, first = copy.deepcopy([part.state_dict() for part in parts]), movement(loop(*parts, 5, autocast))
+    for part, state in zip(parts, saved, strict=True):
+        part.load_state_dict(state)
+    assert torch.equal(movement(loop(*parts, 5, autocast)), first)

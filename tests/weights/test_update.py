@@ -290,6 +290,13 @@ def test_a_state_that_was_loaded_before_the_hooks_were_on_resumes_exactly():
     assert torch.equal(first.run(3), second.run(3))
 
 
+def test_fp16_moments_that_were_rounded_before_the_hooks_were_on_are_named():
+    (first := Training("autoprec", dtype=torch.float16)).run(2)
+    (resumed := Training("stock", dtype=torch.float16)).optimizer.load_state_dict(first.optimizer.state_dict())
+    with pytest.warns(UserWarning, match="rounded its moments"):
+        update.attach(resumed.optimizer)
+
+
 @pytest.mark.parametrize("size", [8, 2**14])
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_new_optimizer_for_each_step_neither_loses_updates_nor_pushes_the_same_weights(size, has_room, monkeypatch):

@@ -138,14 +138,22 @@ class LoopDetector:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         from autoprec.weights.optimizers import is_twin
 
-        if torch.compiler.is_compiling() or is_twin(optimizer):
+        if is_twin(optimizer):
             return
-        self._updates.serve(optimizer)
+        # A compiled step of fp32 weights gets no graph break from this.
+        if any(weight.element_size() == 2 for group in optimizer.param_groups for weight in group["params"]):
+            self._serve(optimizer)
+        if torch.compiler.is_compiling():
+            return
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         if has_closure and optimizer in self._script.optimizers and torch.is_grad_enabled():
             self._script.optimizers[
                 optimizer
             ].obstacle = "it steps through a closure, and so would use gradients before they can be checked"
+
+    @never_compiled
+    def _serve(self, optimizer: Optimizer) -> None:
+        self._updates.serve(optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         from autoprec.weights.optimizers import is_twin
