@@ -97,10 +97,11 @@ class Progress:
     cannot_check: bool = False
     # The largest magnitude in the weights that are vectors, at that check. 0 before the first.
     offset: float = 0.0
-    # The last step that failed, or whose backward pass overflowed.
+    # The last step that an overflow has cost, or whose replay needed less than half the loss scale.
     last_fault: int = -1
-    # How many more steps check each batch before `backward` returns, since a steady one has failed.
+    # How many more steps check each batch before `backward` returns, and the last step that gave reason to.
     steps_in_doubt: int = 0
+    last_doubt: int = -1
     # The error of the worst part at the last check, or the one that a search has had to leave above the limit.
     part_error: float = 0.0
     # The largest sizes of the inputs that have been checked, or that a run without warm-up has begun with.
@@ -113,7 +114,7 @@ class Progress:
         shift, self.steps = steps - self.steps, steps
         self.next_check = max(self.next_check + shift, 1) if self.next_check else 0
         self.last_check += shift
-        self.last_fault = -1 if shift else self.last_fault
+        self.last_fault, self.last_doubt = (-1, -1) if shift else (self.last_fault, self.last_doubt)
 
     def has_failed(self, most: int | str) -> bool:
         """Whether so many steps in a row have failed that the run stops. `most` is `max_consecutive_skips`."""
@@ -124,9 +125,9 @@ class Progress:
 
     def doubt(self) -> None:
         """A fault that comes back now and then is waited for twice as long as it took last time."""
-        gap = self.steps - self.last_fault if self.last_fault >= 0 else 0
-        self.steps_in_doubt = max(_DOUBT, 2 * gap if 2 * gap <= _LONGEST_DOUBT else 0)
-        self.last_fault = self.steps
+        gap = self.steps - self.last_doubt if self.last_doubt >= 0 else 0
+        self.steps_in_doubt = max(self.steps_in_doubt, _DOUBT, 2 * gap if 2 * gap <= _LONGEST_DOUBT else 0)
+        self.last_doubt = self.steps
 
     def count(self, outcome: Outcome) -> None:
         self.steps += 1

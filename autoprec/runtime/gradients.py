@@ -115,6 +115,13 @@ class Gradients:
             weight.grad = None
         self._factor, self._flags = 1.0, None
 
+    def skip(self, optimizer: torch.optim.Optimizer) -> None:
+        """Clear them, except for those of other optimizers, which may be adding up batches for a later step."""
+        own = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        others = _take(weight for weight in self.held if id(weight) not in own)
+        self.clear()
+        self.give_back(others)
+
     def take(self) -> Taken:
         """Remove the gradients from their weights, guests' too, as true ones."""
         self.rescale(1.0)

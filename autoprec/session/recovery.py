@@ -69,7 +69,7 @@ class _FailedPass(Failure):
         self._scale, self._scale_before = failed.context.scale, failed.context.scale.state_dict()
         self._examination = Examination(failed.context, failed.batch)
         self._ran_in_fp32 = False
-        self._cause_in_fp32 = f"{causes.IN_FP32_TOO}only with this step's dropout masks, or with its other batches."
+        self._cause_in_fp32 = f"{causes.IN_FP32_TOO}only with this step's dropout masks."
 
     def outcome(self) -> Recovery:
         if not self.recover():

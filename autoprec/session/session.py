@@ -252,6 +252,7 @@ class Session:
 
         If it `trains`, the record goes on until `backward`. The block gives a function to call if none will follow.
         """
+        self._end_step_if_given_up()
         return self._loss_code.running(inputs, trains)
 
     def forward(self, batch: Batch, by_itself: bool = False) -> torch.Tensor:
@@ -259,6 +260,7 @@ class Session:
 
         One that is checked `by_itself` gives inputs true gradients too, and reduces FSDP's.
         """
+        self._end_step_if_given_up()
         step, verifier, context = self._step, self._verifier, self._context
         batch = self._finder.repeatable(verifier.sized(batch), guarded=self._models.is_guarded)
         self._models.restore_regions()
@@ -291,6 +293,7 @@ class Session:
         They carry the loss scale until `check`, or else without `scaled` are true ones at once. Nothing is run again
         once this has returned.
         """
+        self._end_step_if_given_up()
         self._closed, step, has_kept_graph, checked = None, self._step, False, None
         self._verifier.before_backward(is_first=not step.has_passes)
         self._masters.count_pass(is_first=not step.has_passes)
@@ -351,7 +354,7 @@ class Session:
         self._loss_code.forget(changing if len(self._gradients.optimizers) > 1 else None)
         # A fused optimizer could skip by itself, but nobody would learn of it and the scheduler would move.
         if not step.applies() and (self._gradients.exist or not step.is_idle):
-            return self._gradients.clear()
+            return self._gradients.skip(optimizer)
         no_autocast = self._models.no_autocast() if self._models.in_pass else contextlib.nullcontext()
         # An autocast block around the whole loop would go on with its casts of the old weights.
         torch.clear_autocast_cache()
@@ -417,11 +420,18 @@ class Session:
             with self._masters.updating(optimizer):
                 return optimizer.step(closure=checked, **kwargs)
         except _SkippedStep:
-            return self._gradients.clear()
+            return self._gradients.skip(optimizer)
         finally:
             step.updated += [optimizer] * step.is_checked
 
+    def _end_step_if_given_up(self) -> None:
+        """A script may see for itself that the gradients are not finite, and drop them without calling `step`."""
+        if self._step.is_lost and not self._step.updated and self._gradients.are_zero():
+            self._step.updated += self._gradients.optimizers
+            self.close_step()
+
     def _begin_call(self, batch: Batch) -> None:
+        self._end_step_if_given_up()
         self._begin_pass()
         self._before_real_pass(batch)
 

@@ -32,6 +32,8 @@ class _Account:
     # How many checks have found a batch with nothing to learn from. Such a batch counts as dropped too.
     empty: float = 0.0
     in_fp32: float = 0.0
+    # How many backward passes have overflowed, and were replayed.
+    overflowed: float = 0.0
     # How many bad batches only one rank knows of.
     untold: float = 0.0
     # Whether a rank's passes call for a check that was not scheduled.
@@ -154,8 +156,8 @@ class Step:
         if self._account.news:
             reading = self._caught_up(last, reading, context)
         if reading.failed or reading.size is not None or reading.loss == 0:
-            is_repeatable = all(context.ranks.gather(last is not None))
-            reading = self._recovered(last, reading, context) if is_repeatable and last else self._judged(reading)
+            can_repeat = all(context.ranks.gather(last is not None))
+            reading = self._recovered(last, reading, context) if can_repeat and last else self._judged(reading, losses)
         gradients.dismiss_guests()
         self._account.loss += reading.loss
         self._account.kept += reading.passes
@@ -174,7 +176,12 @@ class Step:
     @property
     def leaves_doubt(self) -> bool:
         """Whether the next steps may fail as this one has, and must be ready to recover."""
-        return self._is_unexplained or self._account.in_fp32 > 0
+        return self._is_unexplained or self._account.in_fp32 + self._account.overflowed > 0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether all ranks have found it to have failed."""
+        return self._has_failed and self.is_checked
 
     def applies(self) -> bool:
         return bool(self._verdict)
@@ -222,24 +229,30 @@ class Step:
         for cause in dict.fromkeys(found.bad_batches):
             self._bad_batch(cause, context)
         self._account.dropped += reading.passes - found.reading.passes
+        self._account.overflowed += reading.overflowed and reading.loss_is_finite and not found.bad_batches
         if found.obstacle:
             self._account.in_fp32 += 1
             self._cause = f"step {context.journal.step} had to run in fp32: {found.obstacle}"
             context.journal.warn_counted("fp32_step", self._cause, found.obstacle)
         return found.reading
 
-    def _judged(self, reading: Reading) -> Reading:
+    def _judged(self, reading: Reading, losses: list[torch.Tensor]) -> Reading:
         """For batches that cannot be run again: do what torch's own scaler does, and measure the next steps."""
         context = self._context
         scale, journal = context.scale, context.journal
         if cause := self._cause_of_bad_loss(reading):
-            self._bad_batch(cause, context)
             self._is_unexplained |= not cause.startswith(causes.IN_FP32_TOO)
-            if not reading.overflowed:
-                self._account.dropped, self._account.empty = self._account.dropped + reading.passes, 1.0
-                return dataclasses.replace(reading, loss=0.0, passes=0.0)
-        elif reading.overflowed and not self._has_failed:
+            # A term that has overflowed may have lost its gradient. With no labels, a loss is NaN or 0.
+            if reading.overflowed or math.isinf(reading.loss):
+                self._tell(cause, "The step is skipped.")
+                return reading
+            self._tell(cause, "The gradients are finite, so the step is taken.")
+            kept = context.read([loss for loss in losses if loss and loss.isfinite()])
+            self._account.dropped, self._account.empty = self._account.dropped + reading.passes - kept.passes, 1.0
+            return kept
+        if reading.overflowed and not self._has_failed:
             self._cause, self._is_unexplained = f"the gradients of step {journal.step} were not finite.", True
+            context.progress.last_fault = context.progress.steps
             # A scale that was never measured may be far too high.
             is_a_guess = context.progress.warmup_left and not context.progress.calibrated
             scale.set_scale(scale.get_scale() / SCALE_STEP) if is_a_guess else scale.back_off()
@@ -268,13 +281,12 @@ class Step:
             self._untold.append(cause)
             self._account.untold += 1
 
-    def _tell(self, cause: str) -> None:
+    def _tell(self, cause: str, outcome: str = "It adds no gradient.") -> None:
         journal = self._context.journal
         self._cause = f"a batch of step {journal.step} {cause}"
-        if self._context.config.on_bad_batch == "raise":
+        if self._context.config.on_bad_batch == "raise" and cause != causes.NOT_EXAMINED:
             raise journal.stop(self._cause)
-        outcome = "No weight gets a gradient that is not finite. Plan and loss scale stay as they are."
-        journal.warn_counted("bad_batch", f"{self._cause} {outcome}", cause)
+        journal.warn_counted("bad_batch", f"{self._cause} {outcome} Plan and loss scale stay as they are.", cause)
 
     def _agreed(self, reading: Reading, context: Context) -> Reading:
         """Take over the ranks' common account, which has come back with `reading`."""

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 
 import accelerate
 import pytest
@@ -47,8 +48,14 @@ class AutocastLoop:
             loss = loss_of()
         self.scaler.scale(loss).backward()
 
+    def unscale(self):
+        self.scaler.unscale_(self.optimizer)
+
     def step(self):
         self.scaler.step(self.optimizer)
+        self.give_up()
+
+    def give_up(self):
         self.scaler.update()
         self.optimizer.zero_grad()
 
@@ -61,8 +68,14 @@ class AccelerateLoop:
     def backward(self, loss_of):
         self.accelerator.backward(loss_of())
 
+    def unscale(self):
+        self.accelerator.unscale_gradients()
+
     def step(self):
         self.optimizer.step()
+        self.give_up()
+
+    def give_up(self):
         self.optimizer.zero_grad()
 
 
@@ -116,6 +129,49 @@ def test_a_step_that_overflows_in_backward_is_right_or_skipped(script, overflowi
         loop.step()
     kept = [one for number, one in enumerate(exact) if number not in lost]
     assert_like_fp32([gradient_error(*pair) for pair in zip(applied, kept, strict=True)], 0.02)
+
+
+@pytest.mark.parametrize(("period", "lost"), [(1, [10]), (5, [10]), (12, [10, 22])])
+def test_an_overflow_that_keeps_coming_back_stops_costing_steps(period, lost, loop_for):
+    loop, applied = loop_for(model := TwoTasks())
+    found = []
+    for step in range(60):
+        factor = 1e6 if step >= 10 and (step - 10) % period == 0 else 1.0
+        for one in (1.0, factor):
+            loop.backward(lambda one=one: mse(model, BATCHES[0]) * one)
+        loop.step()
+        found += [step] * (len(applied) + len(found) == step)
+    assert found == lost
+
+
+@pytest.mark.parametrize(("factors", "lost"), [([1e6] * 12, [0]), ([1e6, 1, 1], [0]), ([math.nan, 1, 1], [0])])
+def test_a_script_may_skip_a_step_by_itself(factors, lost, loop_for):
+    loop, applied = loop_for(model := TwoTasks())
+    found = []
+    for step, factor in enumerate([1] * 4 + factors, -4):
+        loop.backward(lambda factor=factor: mse(model, BATCHES[0]) * factor)
+        loop.unscale()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            loop.step()
+        else:
+            found.append(step)
+            loop.give_up()
+    assert (found, len(applied)) == (lost, 4 + len(factors) - len(lost))
+
+
+def test_one_optimizers_skipped_step_leaves_the_sums_of_another():
+    quick, slow, exact = TwoTasks(), TwoTasks(), TwoTasks()
+    loops = [AutocastLoop(model, torch.optim.SGD(model.parameters(), 0.0)) for model in (quick, slow)]
+    applied = []
+    loops[1].optimizer.register_step_pre_hook(lambda *args: applied.append(copy.deepcopy(gradients(slow))))
+    for step in range(12):
+        loops[1].backward(lambda step=step: mse(slow, BATCHES[step % 4]))
+        loops[0].backward(lambda step=step: mse(quick, BATCHES[0]) * (1e6 if step == 10 else 1))
+        for loop in loops[: 1 + (step % 4 == 3)]:
+            loop.step()
+    sum(mse(exact, x) for x in BATCHES[:4]).backward()
+    assert len(applied) == 3
+    assert_like_fp32([gradient_error(one, gradients(exact)) for one in applied], 0.02)
 
 
 def test_a_steady_step_keeps_nothing_of_its_batches(loop_for):

@@ -77,6 +77,14 @@ def test_a_bad_call_in_one_loss_costs_its_batch_in_warm_up_and_later_its_step(ba
     assert_like_fp32(errors(steps[:1], exact))
 
 
+def test_a_batch_without_labels_leaves_the_loss_of_the_batches_beside_it(tmp_path):
+    calm, unlabelled = cases.batch(), {**cases.batch(), "labels": torch.full((4, 12), -100)}
+    parts = prepared(cases.causal(), gradient_accumulation_steps=2, project_dir=tmp_path)
+    assert None not in loop(*parts, [calm] * 8 + [unlabelled, calm])
+    losses = [event["loss"] for event in events(tmp_path, "step")]
+    assert losses[4] == pytest.approx(losses[3], rel=1e-3)
+
+
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_a_trainer_with_its_own_step_logs_and_stops_as_the_stock_one_does(accumulation, tmp_path):
     data, settings = cases.rows(batches(10, step9={"label": math.nan})), {"gradient_accumulation_steps": accumulation}

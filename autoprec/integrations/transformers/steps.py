@@ -102,7 +102,7 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
             return result[0]
 
         loss = handle(Batch(compute, inputs=inputs if isinstance(inputs, Mapping) else {}))
-        # The closure lives until the step is checked, and should not keep the outputs alive.
+        # The closure may live until its backward pass, and should not keep the outputs alive.
         extra, outputs[:] = tuple(outputs), []
         return (loss, *extra) if extra else loss
 
