@@ -141,7 +141,7 @@ class LoopDetector:
         if is_twin(optimizer):
             return
         # A compiled step of fp32 weights gets no graph break from this.
-        if any(weight.element_size() == 2 for group in optimizer.param_groups for weight in group["params"]):
+        if any(weight.dtype.itemsize == 2 for group in optimizer.param_groups for weight in group["params"]):
             self._serve(optimizer)
         if torch.compiler.is_compiling():
             return
