@@ -19,6 +19,7 @@ import autoprec
 from autoprec import AutoPrec, AutoPrecError
 from autoprec._compat import features, torch_private
 from autoprec._compat.features import Feature, find, lacking
+from autoprec.session.session import sessions
 from benchmarks.instruments import gradient_error
 
 BATCHES = [cases.batch(seed, rare=True) for seed in range(2)]
@@ -98,6 +99,9 @@ class Ignored:
 
 @pytest.mark.usefixtures("drop")
 def test_a_hook_for_records_that_has_no_effect_counts_as_missing(monkeypatch, tmp_path):
+    # An earlier test's run may still have its hook on the real class.
+    for session in sessions():
+        session.remove()
     monkeypatch.setattr(torch_private, "FunctionNode", Ignored)
     lacking.cache_clear()
     plan = run("accelerate", cases.rare_overflow(), tmp_path, BATCHES * 3).plan

@@ -294,6 +294,7 @@ class Session:
         once this has returned.
         """
         self._end_step_if_given_up()
+        self._audit.check_clipping()
         self._closed, step, has_kept_graph, checked = None, self._step, False, None
         self._verifier.before_backward(is_first=not step.has_passes)
         self._masters.count_pass(is_first=not step.has_passes)
@@ -303,8 +304,11 @@ class Session:
         else:
             has_kept_graph = self._recorded.backward(step, loss, scaled, kwargs)
         with outside_code():
-            if step.repeatable or (self._scale.scaling and not scaled):
+            if (last := step.repeatable) or (self._scale.scaling and not scaled):
                 checked = self._check()
+            if last and not last.by_itself:
+                # The script may still change the gradients, so the step is decided where a steady one is.
+                step.reopen()
             if has_kept_graph and not kwargs.get("retain_graph"):
                 self._recorded.free(loss)
             if scaled and self._scale.scaling:

@@ -110,7 +110,7 @@ class Step:
         return self._context.scaled(loss)
 
     def reopen(self) -> None:
-        """Reset the overflow decision: the user may call `backward()` directly."""
+        """Have the gradients checked again before they are applied."""
         self._verdict = None
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
@@ -155,7 +155,7 @@ class Step:
         reading = self._agreed(context.read(losses, dataclasses.astuple(self._account), self.is_checked), context)
         if self._account.news:
             reading = self._caught_up(last, reading, context)
-        if reading.failed or reading.size is not None or reading.loss == 0:
+        if reading.failed or reading.size is not None or (reading.passes and reading.loss == 0):
             can_repeat = all(context.ranks.gather(last is not None))
             reading = self._recovered(last, reading, context) if can_repeat and last else self._judged(reading, losses)
         gradients.dismiss_guests()
@@ -266,7 +266,7 @@ class Step:
 
     def _cause_of_bad_loss(self, reading: Reading) -> str | None:
         """A batch without labels has a loss of NaN or 0."""
-        if reading.loss and reading.loss_is_finite:
+        if (reading.loss and reading.loss_is_finite) or not reading.passes:
             return None
         unlabelled = causes.without_labels(self.inputs)
         known = causes.IN_FP32_TOO + unlabelled if unlabelled else None if reading.loss_is_finite else self.failed_call

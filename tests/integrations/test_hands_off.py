@@ -159,6 +159,28 @@ def test_a_script_may_skip_a_step_by_itself(factors, lost, loop_for):
     assert (found, len(applied)) == (lost, 4 + len(factors) - len(lost))
 
 
+@pytest.mark.parametrize("spoiled", [0, 6], ids=["in warm-up", "in a steady step"])
+def test_gradients_that_the_script_spoils_after_backward_are_not_applied(spoiled, loop_for):
+    loop, applied = loop_for(model := TwoTasks())
+    for step, x in enumerate(BATCHES):
+        loop.backward(lambda x=x: mse(model, x))
+        model.body.weight.grad.data[0] += math.inf if step == spoiled else 0
+        loop.step()
+    assert len(applied) == len(BATCHES) - 1
+    assert all(gradient.isfinite().all() for one in applied for gradient in one.values())
+
+
+def test_several_measured_steps_get_no_warning_of_clipping(loop_for, said):
+    autoprec.enable({"warmup_steps": 3})
+    loop, applied = loop_for(model := TwoTasks())
+    for x in BATCHES[:3]:
+        for half in x.chunk(2):
+            loop.backward(lambda half=half: mse(model, half))
+        loop.step()
+    assert len(applied) == 3
+    assert "clipped" not in said()
+
+
 def test_one_optimizers_skipped_step_leaves_the_sums_of_another():
     quick, slow, exact = TwoTasks(), TwoTasks(), TwoTasks()
     loops = [AutocastLoop(model, torch.optim.SGD(model.parameters(), 0.0)) for model in (quick, slow)]
