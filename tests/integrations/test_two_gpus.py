@@ -39,7 +39,9 @@ def test_trainer_takes_the_batches_and_steps_of_stock(make, accumulation, tmp_pa
         trainer.evaluate()
         return trainer, {name: weight - before[name] for name, weight in weights(trainer.model).items()}
 
-    (stock, exact), (own, updates) = train(tf.Trainer, fp16=False), train(AutoPrecTrainer)
+    stock, exact = train(tf.Trainer, fp16=False)
+    # The last batch has one row, whose gradients overflow. A steady step would be skipped for that, as in stock fp16.
+    own, updates = train(AutoPrecTrainer, extra={"autoprec": {"warmup_steps": 3}})
     assert type(stock.model_wrapped) is nn.DataParallel
     assert own.state.global_step == stock.state.global_step == (3 if accumulation == 1 else 2)
     for key in ("loss", "eval_loss"):
