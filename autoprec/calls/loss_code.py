@@ -44,7 +44,7 @@ class LossCode:
     @property
     def is_thorough(self) -> bool:
         """Whether the next record may be replayed. Any other only holds the loss to the plan."""
-        return self._verifier.is_measured or self._is_longer
+        return self._verifier.is_measured or self._verifier.is_measured_at_once(self.sizes)
 
     @property
     def can_record(self) -> bool:
@@ -106,10 +106,6 @@ class LossCode:
         """Stop, and see `Recorder.forget`."""
         self.stop()
         self.recorder.forget(weights)
-
-    @property
-    def _is_longer(self) -> bool:
-        return self._context.ranks.size == 1 and self._verifier.is_longer(self.sizes)
 
     @property
     def _is_needed(self) -> bool:

@@ -52,7 +52,7 @@ class RecordedLoss:
         # Nothing of a steady step can be measured. The step's check deals with its loss of the scale.
         wanted &= was_recorded or not verifier.has_just_lost_scale
         is_tested = wanted or (code.can_record and code.is_faithful is None and verifier.is_measured)
-        is_needed = is_tested or verifier.must_recover or (verifier.is_measured and not step.has_passes)
+        is_needed = is_tested or verifier.needs_repeatable(is_first=not step.has_passes)
         batch = None
         if is_needed and self._can_replay(record, kwargs, is_tested):
             batch = Batch(record.replay, True, step.inputs, bool(record.unseen), record.sizes)

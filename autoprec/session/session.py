@@ -56,7 +56,7 @@ from autoprec.tuning.master_weights import upcast_early
 from autoprec.tuning.placement import Placement
 from autoprec.tuning.tuner import Tuner
 from autoprec.tuning.verifier import Verifier
-from autoprec.weights.optimizers import unwrapped
+from autoprec.weights.optimizers import unwrapped, weights_in
 
 __all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "remove_abandoned", "sessions", "upcast_early"]
 
@@ -278,7 +278,7 @@ class Session:
             return cure_exception(context, batch, problem)
 
         self._before_real_pass(batch)
-        if by_itself or verifier.must_recover or (verifier.is_measured and not step.has_passes):
+        if by_itself or verifier.needs_repeatable(is_first=not step.has_passes):
             step.repeatable = Pass(context, batch, not step.has_passes, is_record=False, by_itself=by_itself)
             loss = step.repeatable.run(cure)
         else:
@@ -354,8 +354,7 @@ class Session:
         # They may have been shown with the loss scale again, after an early check.
         self._gradients.rescale(1.0)
         step.updated.append(optimizer)
-        changing = (weight for group in optimizer.param_groups for weight in group["params"])
-        self._loss_code.forget(changing if len(self._gradients.optimizers) > 1 else None)
+        self._loss_code.forget(weights_in(optimizer) if len(self._gradients.optimizers) > 1 else None)
         # A fused optimizer could skip by itself, but nobody would learn of it and the scheduler would move.
         if not step.applies() and (self._gradients.exist or not step.is_idle):
             return self._gradients.skip(optimizer)

@@ -70,6 +70,14 @@ class Verifier:
         """False for a steady step. The audit may have to repeat a run's first batch."""
         return self.is_due or self.must_recover or not self._audit.reach_is_known
 
+    def needs_repeatable(self, is_first: bool) -> bool:
+        """Whether a batch has to be ready to run again. `is_first` if no pass of its step came before."""
+        return self.must_recover or (self.is_measured and is_first)
+
+    def is_measured_at_once(self, sizes: Sizes) -> bool:
+        """Several ranks learn of each other's sizes only in the step's sync, and then `catch_up`."""
+        return self._context.ranks.size == 1 and self.is_longer(sizes)
+
     def is_longer(self, sizes: Sizes) -> bool:
         """Whether inputs of these sizes call for a check."""
         progress = self._context.progress
@@ -77,8 +85,7 @@ class Verifier:
 
     def wants(self, key: object, sizes: Sizes | None = None) -> bool:
         """Whether a batch is to be measured. `key` tells the different losses of a step apart."""
-        # Several ranks learn of each other's sizes only in the step's sync, and then `catch_up`.
-        if sizes and self._context.ranks.size == 1 and self.is_longer(sizes):
+        if sizes and self.is_measured_at_once(sizes):
             return True
         # Under DDP, only one batch of a step is sure to be on every rank.
         if self._context.models.ddp:

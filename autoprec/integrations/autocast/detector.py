@@ -136,12 +136,12 @@ class LoopDetector:
         return result
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        from autoprec.weights.optimizers import is_twin
+        from autoprec.weights.optimizers import is_twin, weights_in
 
         if is_twin(optimizer):
             return
         # A compiled step of fp32 weights gets no graph break from this.
-        if any(weight.dtype.itemsize == 2 for group in optimizer.param_groups for weight in group["params"]):
+        if any(weight.dtype.itemsize == 2 for weight in weights_in(optimizer)):
             self._serve(optimizer)
         if torch.compiler.is_compiling():
             return
