@@ -24,7 +24,7 @@ from benchmarks.instruments import gradient_error
 
 BATCHES = [cases.batch(seed, rare=True) for seed in range(2)]
 # The code has a way around these, or they serve one measuring pass, whose failure is reported.
-SPARE = {"_DisableTorchDispatch", "_guards", "_higher_order_ops"}
+SPARE = {"_builtins", "_DisableTorchDispatch", "_guards", "_higher_order_ops"}
 
 
 @pytest.fixture

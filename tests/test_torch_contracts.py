@@ -391,3 +391,16 @@ def test_dispatcher_and_compiler_internals():
     assert isinstance(torch.backends.cuda.matmul.fp32_precision, str)
     with pytest.raises(RuntimeError, match=r"cannot be converted to type .*overflow"):
         torch.ones(1).half().masked_fill(torch.tensor([True]), -1e9)
+
+
+def _stand_in(x):
+    raise NotImplementedError
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_takes_a_function_for_an_operator():
+    def caller(x: torch.Tensor):
+        return _stand_in(x)
+
+    private.script_as(_stand_in, "aten::neg")
+    assert torch.jit.script(caller)(torch.ones(1)) == -1

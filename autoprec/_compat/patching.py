@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _INHERITED = object()
@@ -90,3 +90,11 @@ def intercept_once(owner: Any, name: str, handler: Callable[..., Any]) -> None:
 def patched_if_there(owner: Any, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
     """For a private setting, which needs no changing in a release that has dropped it."""
     return patched(owner, name, value) if hasattr(owner, name) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def added(owner: type, name: str, value: Any) -> Iterator[None]:
+    """Gives the class `owner` an attribute that it does not have."""
+    setattr(owner, name, value)
+    yield
+    delattr(owner, name)

@@ -41,6 +41,8 @@ set_compiler = find("torch._C:_dynamo.eval_frame.set_eval_frame")
 # Unlike torch.compiler.disable, this imports the compiler only at the first call.
 never_compiled = find("torch:_disable_dynamo")
 _compile_context = find("torch._guards:CompileContext.try_get", lambda: None)
+# Has TorchScript take a Python function for an operator. The function must then stay alive.
+script_as = find("torch.jit._builtins:_register_builtin", lambda function, operator: None)
 # The class of each custom autograd function's `ctx`, which is also its node in the graph.
 FunctionNode = find("torch.autograd.function:BackwardCFunction", type("Missing", (), {}))
 _node_listeners: list[Callable[[Any], None]] = []

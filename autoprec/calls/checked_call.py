@@ -12,10 +12,11 @@ import torch
 from autoprec.own_errors import tolerated
 from autoprec.profiling.agreement import failing_together
 from autoprec.profiling.probe import Batch, OutputKey, is_broken
-from autoprec.replay.caches import following_the_plan, saved_cache
+from autoprec.replay.caches import following_the_plan, forked, saved_cache
 from autoprec.replay.snapshot import Restore
 from autoprec.runtime.fp32 import InFp32
-from autoprec.runtime.tensors import map_tensors, tensors_in, with_values
+from autoprec.runtime.guard import GuardedCall, Inputs
+from autoprec.runtime.tensors import copied, is_cache, map_tensors, tensors_in, with_values
 from autoprec.tuning import causes
 from autoprec.tuning.context import Context
 from autoprec.tuning.diagnosis import Diagnosis, Examination
@@ -45,7 +46,7 @@ class CheckedCall:
 
     def outputs(self, run: Callable[[], Any], again: Callable[[], Any]) -> Any:
         """Those of `run` if they are finite, which takes one host sync. Otherwise those of `again`, after a remedy."""
-        rewind, restores = self._randomness(), self._saved_state()
+        rewind, restores = self.context.prober.snapshots.randomness(), self._saved_state()
         if self.is_exact:
             # 16 bits may still have the memory for it, or else raise what is the caller's to see.
             together = failing_together(self.context.ranks)
@@ -90,9 +91,6 @@ class CheckedCall:
 
     def _saved_state(self) -> list[Restore]:
         return [self.context.prober.snapshots.state(), *map(saved_cache, self._caches)]
-
-    def _randomness(self) -> Restore:
-        return self.context.prober.snapshots.randomness()
 
     def _diagnose(self, thorough: bool) -> Diagnosis:
         found = self._examination.diagnose(thorough)
@@ -145,6 +143,13 @@ class _FailedCall(Failure):
     def _repeat(self) -> tuple[Any, bool]:
         with following_the_plan(self._call._caches):
             return self._call._attempt(self._again)
+
+
+def for_measuring(call: GuardedCall, inputs: Inputs) -> GuardedCall:
+    """`call` on a copy of `inputs` that has no graph, and caches of its own."""
+    args, kwargs = copied(map_tensors(torch.Tensor.detach, inputs, deep=True))
+    args = tuple(forked(value) if is_cache(value) else value for value in args)
+    return call.with_inputs((args, {key: forked(one) if is_cache(one) else one for key, one in kwargs.items()}))
 
 
 def _undo(restores: list[Restore]) -> None:

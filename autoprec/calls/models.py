@@ -15,20 +15,19 @@ from torch import nn
 from autoprec._compat.torch_private import in_backward, in_functorch
 from autoprec.calls import generation
 from autoprec.calls.auxiliary.finder import AuxiliaryFinder
-from autoprec.calls.checked_call import CheckedCall
+from autoprec.calls.checked_call import CheckedCall, for_measuring
 from autoprec.calls.loss_code import LossCode
 from autoprec.calls.output_checks import OutputChecks
 from autoprec.own_errors import tolerated
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, OutputKey
-from autoprec.replay.caches import following_the_plan, forked
+from autoprec.replay.caches import following_the_plan
 from autoprec.runtime import registry
 from autoprec.runtime.code import call_out, outside_code
 from autoprec.runtime.guard import CallGuard, GuardedCall, Handler, Inputs, for_this_thread, inside, this_thread
 from autoprec.runtime.sizes import Sizes, sizes_of
-from autoprec.runtime.tensors import copied, is_cache, map_tensors, with_values
+from autoprec.runtime.tensors import copied, is_cache, with_values
 from autoprec.runtime.trees import has_weights, outer_modules, unwrap
-from autoprec.tuning import causes
 from autoprec.tuning.context import Context
 from autoprec.tuning.outputs import Use
 
@@ -87,6 +86,8 @@ class ModelCalls:
             return call.run()
         if self._is_covered and (registry.is_measuring() or not call.guard.is_method):
             return call_out(call.module, call.run)
+        if this_thread.peaks is not None and not call.guard.is_method:
+            return self._inside_auxiliary(call)
         checked = functools.partial(self._checked, call, protects)
         return self._around(call.module, checked, call.run) if self._around else checked()
 
@@ -132,6 +133,14 @@ class ModelCalls:
     def _unchecked(self, call: GuardedCall) -> Any:
         with inside(self):
             return call_out(call.module, call.run)
+
+    def _inside_auxiliary(self, call: GuardedCall) -> Any:
+        """As of adapters that have taken over a frozen model's layers. That model's call is checked as a whole: it may
+        be checkpointed, and a repeat of this call alone would then not match the backward pass."""
+        trains = torch.is_grad_enabled() and self._trains(call.module)
+        if trains:
+            self._before_training(Batch(call.run))
+        return self._loss_code.call(call, functools.partial(self._unchecked, call), None, trains)
 
     def _checked(self, call: GuardedCall, protects: bool) -> Any:
         module, context = call.module, self._context
@@ -181,9 +190,7 @@ class ModelCalls:
         return checked, lambda: call.with_inputs(copied(inputs)).run()
 
     def _measuring_pass(self, call: GuardedCall, inputs: Inputs, under_autocast: bool) -> Any:
-        args, kwargs = copied(map_tensors(torch.Tensor.detach, inputs, deep=True))
-        args = tuple(forked(value) if is_cache(value) else value for value in args)
-        call = call.with_inputs((args, {key: forked(one) if is_cache(one) else one for key, one in kwargs.items()}))
+        call = for_measuring(call, inputs)
         # A part of a model may have no region, and run in 16 bits only by its caller's autocast.
         autocast = self._models.autocast() if under_autocast else contextlib.nullcontext()
         with autocast, following_the_plan(filter(is_cache, call.arguments)):
@@ -218,8 +225,6 @@ class ModelCalls:
             context = self._context if _needs_all_ranks(module) else context
             is_first = any(context.ranks.gather(is_first))
         if is_due or is_first:
-            if progress.warmup_left and (broken := causes.broken_weights(self._models)):
-                raise context.journal.stop(broken)
             self._finder.dry_run(probe.forward_only(), probe.run, context)
             if use is not None and is_due:
                 checks.measure(context, probe.forward_only(), sizes, use)

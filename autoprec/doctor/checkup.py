@@ -26,7 +26,6 @@ from autoprec.runtime.models import Models, device_of
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.storage.journal import Journal
-from autoprec.tuning import causes
 from autoprec.tuning.tuner import Tuner
 
 _DEFAULTS = AutoPrecConfig()
@@ -45,8 +44,6 @@ def check_up(
     say("measuring fp32")
     prober = _prober(model, Policy.FP32)
     try:
-        if broken := causes.broken_weights(prober.models):
-            raise AutoPrecError(broken)
         cases = [(batch, prober.reference(batch)) for batch in map(Batch, losses)]
         for case in cases:
             _check_reference(prober, *case)

@@ -45,6 +45,9 @@ class AutoPrecPrecision:
         config: An `AutoPrecConfig`, a dict of its fields, or the path of a YAML file with them.
     """
 
+    # As on Lightning's own plugin.
+    device = "cuda"
+
     def __new__(cls, *args: Any, **kwargs: Any) -> AutoPrecPrecision:
         return _blank(cls, _packages_in_use())
 
@@ -90,6 +93,7 @@ class AutoPrecPrecision:
             )
         if self._stands_aside(module):
             return trainer.strategy.precision_plugin.convert_module(module)
+        self.device = trainer.strategy.root_device.type
         if self.precision == "16-true":
             _halve_frozen_weights(module)
         if trainer.state.fn == "fit":
@@ -99,13 +103,14 @@ class AutoPrecPrecision:
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
         module: Any = unwrap(model)
         trainer, before = module.trainer, self._run
-        # `configure_optimizers` has run by now, and may have put hooks on the weights.
-        if self._stands_aside(module):
-            return model, optimizers, lr_schedulers
         # Lightning's stand-in for "no optimizer" has no `step` of torch's.
         real = [one for one in optimizers if type(one).__name__ != "_MockOptimizer" and trainer.state.fn == "fit"]
+        # `configure_optimizers` has run by now, and may have put hooks on the weights.
+        if self._stands_aside(module, "it has no optimizer" if trainer.state.fn == "fit" and not real else None):
+            return model, optimizers, lr_schedulers
         folder = trainer.log_dir
-        session = Session(self._config, trainer.strategy.root_device, None if "://" in str(folder) else folder)
+        folder = None if "://" in str(folder) else folder
+        session = Session(self._config, trainer.strategy.root_device, folder, exported="plain")
         session.add(model, Role.TRAINED)
         for optimizer in real:
             session.add_optimizer(optimizer)
@@ -118,9 +123,9 @@ class AutoPrecPrecision:
         session.guard(module, parts=True, around=run.call)
         return model, optimizers, lr_schedulers
 
-    def _stands_aside(self, module: Any) -> bool:
+    def _stands_aside(self, module: Any, obstacle: str | None = None) -> bool:
         """Puts Lightning's own plugin in this one's place, for a module that cannot be managed."""
-        if (obstacle := unmanaged.obstacle_in(module)) is None:
+        if (obstacle := obstacle or unmanaged.obstacle_in(module)) is None:
             return False
         unmanaged.tell(obstacle)
         registry.leave_alone(module)
@@ -265,7 +270,11 @@ def precision_for(connector: Any) -> AutoPrecPrecision | None:
         return None
     precision = connector._precision_flag if given is None else given.precision
     refused = _REFUSED.intersection(cls.__name__ for cls in type(connector.strategy).__mro__)
-    return AutoPrecPrecision(precision) if precision in _FORMATS and not refused else None
+    if precision not in _FORMATS or refused:
+        return None
+    plugin = AutoPrecPrecision(precision)
+    plugin.device = given.device if given else "cpu" if connector._accelerator_flag == "cpu" else "cuda"
+    return plugin
 
 
 def _frozen_models_in(module: nn.Module) -> list[nn.Module]:

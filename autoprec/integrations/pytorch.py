@@ -14,7 +14,6 @@ from autoprec.errors import AutoPrecError
 from autoprec.planning.plan import Plan
 from autoprec.runtime.trees import device_of
 from autoprec.session.session import Batch, Role, Session
-from autoprec.weights import merging
 
 
 class AutoPrec:
@@ -38,7 +37,7 @@ class AutoPrec:
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else []
         if not isinstance(model, nn.Module) or not all(hasattr(one, "param_groups") for one in optimizers):
             raise AutoPrecError("AutoPrec takes a torch module, then its optimizer or None, then the config.")
-        self._session = Session(load_config(config), device_of(model), output_dir)
+        self._session = Session(load_config(config), device_of(model), output_dir, shows_scale=False)
         self._session.add(model, Role.TRAINED)
         for one in optimizers:
             self._session.add_optimizer(one)
@@ -115,9 +114,7 @@ class AutoPrec:
 
     def remove(self) -> None:
         """Take the plan off the model. Upcast weights stay in fp32."""
-        self._session.remove()
-        for model in self._session.status.models:
-            merging.remove(model)
+        self._session.remove(merging=True)
 
 
 def engine_over(session: Session) -> AutoPrec:

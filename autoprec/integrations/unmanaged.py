@@ -57,6 +57,17 @@ def obstacle_in(model: nn.Module, optimizers: Sequence[Any] = ()) -> str | None:
     return JOINS if any(map(is_joining, parts)) else None
 
 
+class _Unannounced:
+    def __init_subclass__(cls, /, **keywords: Any) -> None:
+        if _Unannounced not in cls.__bases__:
+            super().__init_subclass__(**keywords)
+
+
+def subclass(name: str, *bases: type, module: str) -> Any:
+    """A class of which no base's `__init_subclass__` hears. That may need keywords, or keep a registry."""
+    return type(name, (_Unannounced, *bases), {"__module__": module})
+
+
 def while_managed(cls: T) -> T:
     """Once an instance has an `_obstacle`, each method of `cls` gives way to the one that it overrides."""
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.patching import patched
-from autoprec._compat.torch_private import custom_function_of, gradient_hooks, has_backward_hooks, on_custom_functions
+from autoprec._compat.torch_private import custom_function_of, has_backward_hooks, on_custom_functions
 
 # Their functions are linear in the gradient, and keep it to themselves. The last two are flash-attn's.
 _LIBRARIES = {"torch", "autoprec", "transformers", "bitsandbytes", "flash_attn", "flash"}
@@ -37,9 +37,8 @@ class BackwardCode:
         patches.enter_context(on_custom_functions(_note_function))
         return patches
 
-    def exists(self, weights: Iterable[torch.Tensor], modules: Iterable[nn.Module]) -> bool:
-        hooked = any(any(gradient_hooks(weight)) for weight in weights)
-        return _sightings > self._earlier or hooked or has_backward_hooks(modules)
+    def exists(self, modules: Iterable[nn.Module]) -> bool:
+        return _sightings > self._earlier or has_backward_hooks(modules)
 
 
 def _note(is_users: bool) -> None:

@@ -61,6 +61,8 @@ class Region(Wrapper):
         if spec.fused and spec.follows_caller and not spec.rewrites:
             return self._own_arithmetic(spec, args, kwargs)
         compiling = torch.compiler.is_compiling()
+        if spec.precision.exported != "plan" and (_is_exporting() if compiling else torch.jit.is_tracing()):
+            return self._as_in_stock(spec, args, kwargs)
         if spec.follows_input and args and args[0].dtype is self.module.running_var.dtype:
             return self.call_inner(*args, **kwargs)
         if spec.follows_caller:
@@ -73,6 +75,14 @@ class Region(Wrapper):
             with conditions(spec.precision):
                 return self._run(spec, args, kwargs)
         return self._run(spec, args, kwargs)
+
+    def _as_in_stock(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
+        precision = spec.precision
+        if not (spec.is_root and precision.exported == "autocast"):
+            return self.call_inner(*args, **kwargs)
+        with autocast(precision, precision.requested or precision.fast):
+            outputs = self.call_inner(*args, **kwargs)
+        return cast(outputs, torch.float32)
 
     def _run(self, spec: RegionSpec, args: Any, kwargs: Any) -> Any:
         wide = WideArguments(args, kwargs) if spec.wide else None
@@ -126,6 +136,12 @@ class Region(Wrapper):
             if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is dtype:
                 return fusions.KINDS[kind].run(self, form, dtype, *args, **kwargs)
         return self.call_inner(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Some releases of the compiler would take `is_exporting` for true in all that they trace."""
+    return torch.compiler.is_exporting()
 
 
 @contextlib.contextmanager

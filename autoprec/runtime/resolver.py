@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -24,6 +24,8 @@ _COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 # A larger one is a vocabulary table, whose copy could fill the device.
 _MAX_SHOWN = 2**27
 
+Exported = Literal["plan", "autocast", "plain"]
+
 
 @dataclasses.dataclass(frozen=True)
 class RunPrecision(Pickled):
@@ -41,6 +43,8 @@ class RunPrecision(Pickled):
     has_fp32_modules: bool = False
     # The kinds of fusion that are in force.
     fusions: tuple[str, ...] = ()
+    # What `torch.export` and `jit.trace` record: the plan, accelerate's autocast around the model, or the plain model.
+    exported: Exported = "plan"
 
     @property
     def is_reference(self) -> bool:
@@ -77,6 +81,8 @@ class RegionSpec(Pickled):
     follows_input: bool = False
     # What replaces the module's own arithmetic.
     fused: fusions.Fused | None = None
+    # Whether the module is the whole model.
+    is_root: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(current_region_fields(state))
@@ -141,7 +147,7 @@ class _Resolver:
             returns_fp32 = root and (self.precision.fp32_outputs or self.precision.requested is not None)
             fp32_outputs = wide or policy is not fast or outer is not fast or returns_fp32
             self.specs[module] = RegionSpec(
-                self.precision, policy, wide, fp32_outputs, entry_point, product, weights, **rewriting
+                self.precision, policy, wide, fp32_outputs, entry_point, product, weights, is_root=root, **rewriting
             )
         elif rewriting["rewrites"]:
             self.specs[module] = self._following(**rewriting)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autoprec._compat.patching import patched
-from autoprec._compat.torch_private import is_transformed, without_dispatch_modes
+from autoprec._compat.torch_private import is_transformed, script_as, without_dispatch_modes
 from autoprec.planning.policy import Policy
 from autoprec.runtime import registry
 
@@ -25,11 +26,11 @@ def checked_sampling() -> contextlib.ExitStack:
     patches = contextlib.ExitStack()
     for owner, names in _ASSERTING:
         for name in names.split():
-            draw = getattr(owner, name)
-            patches.enter_context(patched(owner, name, draw if hasattr(draw, "is_checked") else _checked(name, draw)))
+            patches.enter_context(patched(owner, name, _checked(name, inspect.unwrap(getattr(owner, name)))))
     return patches
 
 
+@functools.cache
 def _checked(name: str, draw: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(draw)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -41,7 +42,7 @@ def _checked(name: str, draw: Callable[..., Any]) -> Callable[..., Any]:
                     raise RuntimeError(f"the probabilities given to {name} hold an `inf` or a `nan`")
         return draw(*args, **kwargs)
 
-    checked.is_checked = True  # type: ignore[attr-defined]
+    script_as(checked, f"aten::{name}")
     return checked
 
 

@@ -116,3 +116,19 @@ def has_own_forward(module: nn.Module) -> bool:
     while isinstance(forward, Wrapper):
         forward = forward.inner
     return forward is None or getattr(forward, "__func__", None) is class_forward(module)
+
+
+def has_wrappers(module: nn.Module) -> bool:
+    return any(isinstance(value, Wrapper) for value in vars(module).values())
+
+
+def without_wrappers(fields: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes as they would be without autoprec."""
+    plain = {}
+    for name, value in fields.items():
+        is_wrapper = isinstance(value, Wrapper)
+        while isinstance(value, Wrapper):
+            value = value.inner if value.slot == name else None
+        if not (is_wrapper and value is None):
+            plain[name] = value
+    return plain

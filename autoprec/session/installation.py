@@ -21,7 +21,7 @@ from autoprec.runtime.sampling import checked_sampling
 from autoprec.runtime.tensors import HALVES
 from autoprec.runtime.upcast import upcast_statistics
 from autoprec.storage import plan_saving
-from autoprec.tuning import announcements, causes
+from autoprec.tuning import announcements
 from autoprec.tuning.audit import Audit
 from autoprec.tuning.context import Context
 from autoprec.tuning.master_weights import MasterWeights
@@ -80,7 +80,6 @@ class Installation:
         self.masters.prepare()
         for model in models.all:
             upcast_statistics(model)
-        # A model is merged after its run, so this outlasts `remove`.
         for model in models.all if training else ():
             merging.install(model)
         self._auxiliaries.refresh()
@@ -109,8 +108,8 @@ class Installation:
             self._stepped.clear()
             self._context.models.fuse(self._context.tuner.plan.fused)
 
-    def remove(self) -> None:
-        context = self._context
+    def remove(self, with_merging: bool) -> None:
+        context, self._checked_weights = self._context, None
         context.gradients.rescale(1.0)
         self.masters.remove()
         self.until_removed.close()
@@ -118,6 +117,8 @@ class Installation:
         self._audit.remove_repairs()
         for model in context.models.all:
             plan_saving.take_savers_off(model, context.tuner)
+            if with_merging:
+                merging.remove(model)
         self._finder.finish()
         self._auxiliaries.clear()
         context.models.remove()
@@ -141,9 +142,6 @@ class Installation:
             return
         self.start(training=True, audit=True, saved_plan=None, in_step=in_step)
         self._checked_halves = list(map(id, masters.kept))
-        for broken in context.ranks.gather(causes.broken_weights(context.models)):
-            if broken:
-                raise context.journal.stop(broken)
         if context.ranks.size > 1:
             context.tuner.join(context.prober)
         masters.describe()

@@ -37,6 +37,7 @@ from autoprec.runtime.models import Models, Role
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.registry import PROTECTION
+from autoprec.runtime.resolver import Exported
 from autoprec.runtime.sizes import largest
 from autoprec.session.installation import Installation, remove_abandoned
 from autoprec.session.passes import Pass, checked_loss, differentiable
@@ -58,7 +59,8 @@ from autoprec.tuning.tuner import Tuner
 from autoprec.tuning.verifier import Verifier
 from autoprec.weights.optimizers import unwrapped, weights_in
 
-__all__ = ["PROTECTION", "Batch", "Role", "Session", "active_session", "remove_abandoned", "sessions", "upcast_early"]
+__all__ = ["PROTECTION", "Batch", "Exported", "Role", "Session"]
+__all__ += ["active_session", "remove_abandoned", "sessions", "upcast_early"]
 
 
 class Session:
@@ -76,6 +78,8 @@ class Session:
         fp32_outputs: Whether the models return fp32, as under accelerate.
         snapshot: Saves the state of the front end's own that a closure changes.
         expects_training: Whether to look for auxiliary models before there is an optimizer.
+        exported: What an export of the models records. A script that does not name autoprec expects stock's graph.
+        shows_scale: Whether a script that asks for fp16 expects a loss scale in its weights' gradients.
     """
 
     def __init__(
@@ -86,6 +90,8 @@ class Session:
         fp32_outputs: bool = False,
         snapshot: Callable[[], Restore] | None = None,
         expects_training: bool = False,
+        exported: Exported = "plan",
+        shows_scale: bool = True,
     ) -> None:
         if reason := lacking(Feature.CORE):
             raise AutoPrecError(f"autoprec cannot work here: {reason}.")
@@ -97,7 +103,7 @@ class Session:
         self.config = config
         placement = Placement(config, hardware, self.journal)
         plan = placement.first_plan
-        self._models = Models(None, RunPrecision(device.type, plan.dtype, fp32_outputs))
+        self._models = Models(None, RunPrecision(device.type, plan.dtype, fp32_outputs, exported=exported))
         self._gradients, self._scale = Gradients(), LossScale()
         planner = Planner(config.headroom, hardware.allows_bf16(config.allow_bf16))
         self._tuner = Tuner(plan, config, planner, self._scale, self.journal)
@@ -109,9 +115,9 @@ class Session:
         prober = Prober(self._models, Snapshots((), snapshot), ranks, self._gradients)
         context = self._context = Context(config, self.journal, prober, self._tuner, self._scale)
         self._audit = Audit(prober, self.journal)
-        verifier = self._verifier = Verifier(context, self._audit)
+        verifier = self._verifier = Verifier(context, self._audit, shows_scale)
         self._loss_code = LossCode(context, verifier)
-        self._router = AuxiliaryRouter(context, planner, lambda: verifier.is_due, self._loss_code)
+        self._router = AuxiliaryRouter(context, lambda: verifier.is_due, self._loss_code)
         self._handlers = Handlers()
         self._router.handler = self._handlers.make(self._router.handle)
         self._auxiliaries = AuxiliaryModels(context, placement, self._router.handler)
@@ -216,10 +222,13 @@ class Session:
         """From now on the run lasts only while the script holds its optimizer. Its models then keep their regions."""
         self._handlers.release()
 
-    def remove(self) -> None:
-        """Take everything off the models and out of the process. `start` puts the plan in force again."""
+    def remove(self, merging: bool = False) -> None:
+        """Take everything off the models and out of the process. `start` puts the plan in force again.
+
+        A model is merged after its run, so what keeps its adapter then goes only with `merging`.
+        """
         self._calls.remove()
-        self._installation.remove()
+        self._installation.remove(merging)
 
     # A batch.
 

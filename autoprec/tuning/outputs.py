@@ -15,7 +15,6 @@ from autoprec.planning.isolate import isolate
 from autoprec.planning.plan import Entry, Plan, rounding_reason
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, Prober, Reference
-from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import HALVES, floats, local, to_host
 from autoprec.tuning.context import Context
 from autoprec.tuning.trials import ISOLATING_TRIALS
@@ -45,10 +44,14 @@ class Use(enum.Enum):
     EVALUATED = enum.auto()
     # They are made before the plan is tuned, and a later loss may use them.
     STORED = enum.auto()
+    # They are an auxiliary model's, which no gradient judges.
+    ASSISTING = enum.auto()
 
 
-def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool) -> float | None:
+def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool, fast: Policy | None = None) -> float | None:
     """Widen the plan until the forward pass `batch` is within range, and if it `widens`, close to fp32 too.
+
+    `fast` is the format in which it runs, if that is not the plan's.
 
     Returns None if it cannot be measured. Otherwise 0, or without `widens` the error, as a share of the tolerance.
     """
@@ -62,7 +65,8 @@ def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool) -> float
         return outputs
 
     def error(measure: Measure) -> float:
-        return largest_error(seen, exact, prober.ranks, measure)
+        errors = [measure(a, b) for a, b in zip(seen, exact, strict=False) if a.shape == b.shape]
+        return max(prober.ranks.gather(max(to_host(errors), default=0.0)))
 
     watched, before = dataclasses.replace(batch, run=run), tuner.plan
     # The call itself raises whatever is the caller's to see.
@@ -76,29 +80,22 @@ def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool) -> float
             return 0.0
         if not widens:
             return error(_of_stored) / tolerance
-        plan = tuner.plan
-        if use is Use.PROTECTED:
-            plan = close_to_fp32(prober, watched, reference, plan, tolerance, lambda: error(_of_ranked))
-        elif error(_relative) > tolerance:
-            plan = close_to_fp32(prober, watched, reference, plan, tolerance, lambda: error(_relative), STORED_SHARE)
+        plan, measure = tuner.plan, _of_ranked if use is Use.PROTECTED else _relative
+        is_strict = use in (Use.PROTECTED, Use.ASSISTING)
+        if is_strict or error(measure) > tolerance:
+            limit = tolerance * (_SHARE.get(fast or plan.fast, 1.0) if is_strict else STORED_SHARE)
+            plan = _close_to_fp32(prober, watched, reference, plan, limit, lambda: error(measure))
         # After warm-up, the plan's ranges are those of training, which later steps are compared with.
         tuner.adopt(prober, plan if context.progress.warmup_left or plan.policies != before.policies else before)
         return 0.0
     return None
 
 
-def close_to_fp32(
-    prober: Prober,
-    batch: Batch,
-    reference: Reference,
-    plan: Plan,
-    tolerance: float,
-    last_error: Callable[[], float],
-    share: float | None = None,
+def _close_to_fp32(
+    prober: Prober, batch: Batch, reference: Reference, plan: Plan, limit: float, last_error: Callable[[], float]
 ) -> Plan:
     """`plan`, under which `batch` has just run, widened until `last_error` finds the outputs of a pass close enough."""
-    limit, error = tolerance * (share or _SHARE.get(plan.fast, 1.0)), last_error()
-    if error <= limit:
+    if (error := last_error()) <= limit:
         return plan
     reason, profile = rounding_reason(error, of_outputs=True), reference.profile
 
@@ -116,14 +113,6 @@ def close_to_fp32(
 
     # No plan helps outputs that draw on noise which cannot be rewound.
     return isolated(Policy.FP32_RESULT) or isolated(Policy.FP32) or plan
-
-
-def largest_error(
-    found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor], ranks: Ranks, measure: Measure | None = None
-) -> float:
-    """The largest relative error among the tensors, on any rank."""
-    errors = [(measure or _relative)(a, b) for a, b in zip(found, exact, strict=False) if a.shape == b.shape]
-    return max(ranks.gather(max(to_host(errors), default=0.0)))
 
 
 def judged_outputs(outputs: Any) -> list[torch.Tensor]:

@@ -214,8 +214,8 @@ class Tuner:
         if self._scaler.scaling:
             self._journal.note(
                 "format",
-                "the backward pass has hooks or custom autograd functions, and the run did not ask for fp16. So that "
-                "they see true gradients, it uses no loss scale, and rescales the layers that need one.",
+                "the backward pass has hooks or custom autograd functions. So that they see true gradients, the run "
+                "uses no loss scale, and rescales the layers that need one.",
             )
         self.progress.unscaled, self._scaler.scaling = True, False
         self.plan = dataclasses.replace(self.plan, loss_scale=None)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.features import Feature, lacking
+from autoprec._compat.torch_private import gradient_hooks
 from autoprec.errors import AutoPrecError
 from autoprec.planning import schedule
 from autoprec.planning.figures import percent
@@ -39,8 +40,8 @@ class Verifier:
     A much longer input is measured in its own step, and so is the first batch after the loss scale was given up.
     """
 
-    def __init__(self, context: Context, audit: Audit) -> None:
-        self._context, self._audit = context, audit
+    def __init__(self, context: Context, audit: Audit, shows_scale: bool) -> None:
+        self._context, self._audit, self._shows_scale = context, audit, shows_scale
         self._watch: DriftMonitor | None = None
         # Of the step under way, for each model that it has called. None where the batch fails in fp32.
         self._results: dict[object, Verification | None] = {}
@@ -247,8 +248,10 @@ class Verifier:
 
     def _look_for_backward_code(self) -> None:
         context = self._context
-        if self._hides_scale:
-            exists = self._backward_code.exists(context.gradients.weights, context.models.names)
+        # No measuring pass runs the hooks on weights, so no check would see what the scale does to them.
+        if self._hides_scale or not (self._shows_scale or context.progress.unscaled):
+            exists = any(any(gradient_hooks(weight)) for weight in context.gradients.weights)
+            exists |= self._hides_scale and self._backward_code.exists(context.models.names)
             if any(context.ranks.gather(exists)):
                 self._has_lost_scale = self.has_just_lost_scale = context.scale.scaling
                 context.tuner.give_up_scale()
@@ -269,6 +272,9 @@ class Verifier:
         if reference.finite and self._audit.check_reach(batch, reference.without_gradient, lambda: bool(telling)):
             reference = prober.reference(batch)
         if not reference.finite:
+            is_hopeless = not (reference.has_finite_gradients or tuner.progress.steps)
+            for broken in filter(None, prober.ranks.gather(is_hopeless and causes.broken_weights(prober.models))):
+                raise self._context.journal.stop(str(broken))
             return None
         self._audit.check_reference(reference, in_warm_up=bool(tuner.progress.warmup_left))
         is_new = reference.has_gradient and (self._note_sizes(batch) or self._has_lost_scale)

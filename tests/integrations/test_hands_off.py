@@ -5,11 +5,13 @@ import gc
 import math
 
 import accelerate
+import cases
 import pytest
 import steps
 import torch
 import torch.nn.functional as F
-from support import assert_like_fp32, engine_for
+from accelerate.state import AcceleratorState
+from support import assert_like_fp32, engine_for, stock_error
 from torch import nn
 
 import autoprec
@@ -310,3 +312,89 @@ def test_a_method_that_is_found_after_warm_up_is_measured_at_once(tmp_path):
     steps.under_autocast(step, tmp_path)
     # The first call comes before the loop has a model that trains, and so before it looks for methods.
     assert_like_fp32(step.errors()[1:], 0.01)
+
+
+class Adapter(nn.Module):
+    """One of a network of its own, which takes over the `forward` of a frozen layer."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.down, self.up = nn.Linear(layer.in_features, 4, bias=False), nn.Linear(4, layer.out_features, bias=False)
+        self.up.weight.data *= 0.01
+        self.frozen, layer.forward = layer.forward, self.forward
+
+    def forward(self, x):
+        return self.frozen(x) + self.up(self.down(x))
+
+
+@pytest.mark.parametrize("first_overflow", [0, 1, 5])
+def test_a_frozen_checkpointed_model_overflows_under_adapters_of_their_own(first_overflow, loop_for):
+    def build():
+        base = cases.rare_overflow(use_cache=False).half().requires_grad_(False).train()
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+        return base, nn.ModuleList(Adapter(one) for one in list(base.model.modules()) if isinstance(one, nn.Linear))
+
+    data, (base, adapters) = [cases.batch(seed, rare=seed >= first_overflow) for seed in range(8)], build()
+    (loop, applied), errors = loop_for(adapters), []
+    for batch in data:
+        with torch.autocast("cpu", torch.float16):
+            loss = base(**batch).loss
+        loop.backward(lambda loss=loss: loss)
+        loop.step()
+    autoprec.disable()
+    assert stock_error(build()[0].requires_grad_(), data[-1]) == math.inf
+    base, adapters = build()
+    for batch, found in zip(data, applied, strict=True):
+        base.float()(**batch).loss.backward()
+        errors.append(gradient_error(found, gradients(adapters)))
+        adapters.zero_grad()
+    assert_like_fp32(errors)
+
+
+def test_logits_that_a_frozen_copy_has_sampled_from_can_enter_a_ratio():
+    def run(precision):
+        AcceleratorState._reset_state(True)
+        policy = cases.causal().bfloat16().float()
+        # A constant feature gives all logits an offset of some hundreds.
+        policy.model.embed_tokens.weight.data[:, 0], policy.lm_head.weight.data[:, 0] = 0.125, 128.0
+        sampler = copy.deepcopy(policy).requires_grad_(False).to(torch.bfloat16 if precision == "bf16" else torch.float)
+        accelerator = accelerate.Accelerator(mixed_precision=precision, cpu=True)
+        (policy, optimizer), found = accelerator.prepare(policy, torch.optim.SGD(policy.parameters(), 0.0)), []
+        for seed in range(5):
+            ids = cases.batch(seed, length=8)["input_ids"]
+            # The same tokens in any precision.
+            forced = {"prefix_allowed_tokens_fn": lambda row, start, ids=ids: [ids[row, len(start)]]}
+            sampled = sampler.generate(
+                ids[:, :4], max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **forced
+            )
+            old, new = (
+                logits.float().log_softmax(-1).gather(-1, ids[:, 4:, None])
+                for logits in (torch.stack(sampled.logits, 1), policy(ids).logits[:, 3:-1])
+            )
+            accelerator.backward(-((new - old).exp() * torch.linspace(-1, 1, 4)[:, None, None]).mean())
+            found.append(copy.deepcopy(gradients(policy)))
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    found = run("bf16")
+    autoprec.disable()
+    exact, stock = run("no"), run("bf16")
+    assert min(map(gradient_error, stock, exact)) > 0.2
+    assert_like_fp32(list(map(gradient_error, found, exact)))
+
+
+def test_a_hook_that_clamps_a_weights_gradient_sees_true_values_under_the_engine():
+    def clamped():
+        (model := TwoTasks()).body.weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+        return model
+
+    model, exact = clamped(), clamped()
+    engine, errors = engine_for(model), []
+    for x in BATCHES:
+        engine.backward(lambda x=x: mse(model, x))
+        mse(exact, x).backward()
+        errors.append(gradient_error(gradients(model.body), gradients(exact.body)))
+        engine.step()
+        exact.zero_grad()
+    assert_like_fp32(errors, 0.01)

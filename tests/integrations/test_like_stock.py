@@ -473,3 +473,120 @@ def test_adapters_in_a_network_of_their_own_are_verified(said):
         optimizer.zero_grad()
     assert "cannot be verified" not in said()
     assert accelerator.autoprec.plan.gradient_error < 0.02
+
+
+def exported(model, x):
+    return torch.export.export(model, (x,)).module()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("convert", [exported, torch.jit.trace, lambda model, x: torch.jit.script(model)])
+def test_a_trained_model_is_exported_traced_and_scripted_as_in_stock(convert):
+    autoprec.enable()
+    model, x = network(), BATCHES[0]
+    autocast_loop(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert torch.equal(convert(model, x)(x), model[2](model[1](model[0](x))))
+    # The run goes on as before.
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(x).dtype is torch.bfloat16
+
+
+def test_a_merged_model_is_exported_in_its_own_dtype_after_trainer(tmp_path):
+    def script():
+        data, ids = cases.rows([cases.batch(0)]), cases.batch()["input_ids"]
+        model = cases.lora(cases.causal(use_cache=False))
+        trained(model, data, tmp_path, tf.Trainer, fp16=False, bf16=True, learning_rate=0.0)
+        return exported(model.merge_and_unload().eval(), ids)(ids).logits
+
+    torch.testing.assert_close(*both(script))
+
+
+def test_a_prepared_model_is_exported_with_accelerates_autocast():
+    def script():
+        model = network()
+        accelerate_loop(model, torch.optim.SGD(model.parameters(), 0.0))
+        return exported(model, BATCHES[0])(BATCHES[0])
+
+    torch.testing.assert_close(*both(script), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_function_that_samples_can_be_scripted_during_a_run():
+    def before(x: torch.Tensor):
+        return torch.bernoulli(x)
+
+    def during(x: torch.Tensor):
+        return torch.bernoulli(x) + torch.multinomial(x, 1)
+
+    torch.jit.script(before)
+    model = network()
+    engine = autoprec.AutoPrec(model, torch.optim.SGD(model.parameters(), 0.1), {"dtype": "fp16"})
+    assert torch.jit.script(during)(torch.ones(1)) == 1
+    engine.remove()
+
+
+class Bounded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.bound = network(), nn.Parameter(torch.full((4,), math.inf), requires_grad=False)
+
+    def forward(self, x):
+        return self.body(x).minimum(self.bound)
+
+
+def test_a_frozen_parameter_of_infinity_is_no_fault(train):
+    autoprec.enable()
+    model = Bounded()
+    train(model, torch.optim.SGD(model.body.parameters(), 0.1))
+    assert moved(model.body) == weights(network()).keys()
+
+
+def test_no_class_hears_of_the_subclass_that_autoprec_makes_of_it(tmp_path):
+    names = []
+
+    class Registered:
+        def __init_subclass__(cls, *, name):
+            names.append(name)
+
+    class Summarizer(Registered, tf.Trainer, name="summarizer"):
+        pass
+
+    class Quick(Registered, accelerate.Accelerator, name="quick"):
+        pass
+
+    autoprec.enable()
+    assert trained(cases.causal(), cases.rows([cases.batch()]), tmp_path, Summarizer).autoprec.plan.gradient_error
+    AcceleratorState._reset_state(True)
+    assert isinstance(Quick(cpu=True), autoprec.AutoPrecAccelerator)
+
+    class Later(autoprec.with_autoprec(Summarizer), name="later"):
+        pass
+
+    assert names == ["summarizer", "quick", "later"]
+
+
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_lightning_fits_without_an_optimizer(is_automatic, tmp_path):
+    def script():
+        seen = []
+        module = Module(network(), None, lambda model, x: seen.append(mse(model, x)) or seen[-1])
+        module.automatic_optimization = is_automatic
+        (trainer := lightning_trainer(tmp_path)).fit(module, loader(BATCHES))
+        return torch.stack(seen), trainer.global_step
+
+    torch.testing.assert_close(*both(script), rtol=0.01, atol=0)
+
+
+def test_lightnings_plugin_names_its_device(tmp_path):
+    assert both(lambda: lightning_trainer(tmp_path).precision_plugin.device) == ["cpu", "cpu"]
+
+
+def test_a_trainers_model_unwraps_to_a_plain_one_and_can_train_again(tmp_path):
+    autoprec.enable()
+    trainer = trained(cases.lora(cases.mt5()), cases.rows([cases.batch(0), cases.batch(1)]), tmp_path, tf.Trainer)
+    plan = trainer.autoprec.plan
+    assert b"autoprec" not in pickle.dumps(trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False))
+    assert math.isfinite(trainer.evaluate()["eval_loss"])
+    trainer.train()
+    assert all(map(math.isfinite, logged(trainer, "grad_norm")))
+    assert trainer.autoprec.plan.policies.keys() >= plan.policies.keys() != set()

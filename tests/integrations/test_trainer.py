@@ -168,7 +168,7 @@ def test_a_subclass_may_compute_its_own_loss(tmp_path):
 
     below = with_autoprec(type("Mine", (tf.Trainer,), {"compute_loss": compute_loss}))
     above = type("Mine", (AutoPrecTrainer,), {"compute_loss": compute_loss})
-    exact = trained(cases.rare_overflow(), WITH_RARE, tmp_path, below.__bases__[1], fp16=False)
+    exact = trained(cases.rare_overflow(), WITH_RARE, tmp_path, below.__bases__[-1], fp16=False)
     for kind in (below, above):
         assert close(logged(trained(cases.rare_overflow(), WITH_RARE, tmp_path, kind)), logged(exact))
 

@@ -10,6 +10,7 @@ from conformance.user_code import FRONT_ENDS, Script
 from support import engine_for
 from torch import nn
 
+import autoprec
 from autoprec.hardware import Hardware
 from autoprec.planning.policy import Policy
 from benchmarks.instruments import gradient_error, gradients
@@ -173,8 +174,9 @@ def test_a_compiled_model_with_a_hook_is_compiled_once_and_sees_no_scale():
     assert len(counts - {0}) == 1
 
 
-def test_a_run_that_asked_for_fp16_keeps_its_scale():
-    engine = engine_for(model := Routed(False))
+def test_a_script_with_a_scaler_of_its_own_keeps_its_scale():
+    accelerator, model = autoprec.AutoPrecAccelerator(mixed_precision="fp16", cpu=True), Routed(False)
+    accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
     model.first.weight.register_hook(lambda gradient: None)
-    engine.backward(lambda: loss(model, BATCHES[0]))
-    assert (engine.plan.entries, engine.scaler.get_scale() > 1) == ((), True)
+    accelerator.backward(loss(model, BATCHES[0]))
+    assert (accelerator.autoprec.plan.entries, accelerator.scaler.get_scale() > 1) == ((), True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import math
@@ -15,25 +14,17 @@ import torch
 from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import version
 from autoprec.calls.auxiliary.guard import AuxiliaryGuard
-from autoprec.calls.checked_call import CheckedCall
-from autoprec.planning.plan import Plan
-from autoprec.planning.planner import Planner
-from autoprec.planning.policy import Policy
-from autoprec.profiling.probe import Batch, Prober, Reference
+from autoprec.calls.checked_call import CheckedCall, for_measuring
+from autoprec.profiling.probe import Batch
 from autoprec.replay.caches import saved_cache
 from autoprec.replay.snapshot import Restore
 from autoprec.runtime.code import autocast_dtype
-from autoprec.runtime.fp32 import InFp32
-from autoprec.runtime.gradients import Gradients
 from autoprec.runtime.guard import GuardedCall, for_this_thread
-from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.tensors import copied, floats, is_cache, map_tensors
-from autoprec.tuning import causes
+from autoprec.runtime.tensors import copied, floats, is_cache
 from autoprec.tuning.context import Context
 from autoprec.tuning.diagnosis import Diagnosis
-from autoprec.tuning.outputs import close_to_fp32, judged_outputs, largest_error
-from autoprec.tuning.trials import Trials
+from autoprec.tuning.outputs import Use, fit_outputs, judged_outputs
 
 # After this many calls in a row that no plan has saved, only every tenth is looked into.
 _PATIENCE = 3
@@ -42,15 +33,16 @@ _PATIENCE = 3
 class AuxiliaryCall(CheckedCall):
     """It is judged by the outputs of the model's modules, since a method may hand back an object or integers."""
 
-    def __init__(self, context: Context, planner: Planner, guard: AuxiliaryGuard, call: GuardedCall) -> None:
-        super().__init__(context, Batch(self._measured_pass), torch.is_grad_enabled(), set())
-        self._planner, self._guard, self._model, self._call = planner, guard, guard.model, call
-        self._ambient = autocast_dtype(guard.model.device.type)
+    def __init__(self, context: Context, guard: AuxiliaryGuard, call: GuardedCall) -> None:
         # Other ranks need not be making this call, unless the weights are sharded.
-        self._ranks = Ranks(context.ranks.device, together=hasattr(guard.model.root, "set_requires_gradient_sync"))
+        ranks = Ranks(context.ranks.device, together=hasattr(guard.model.root, "set_requires_gradient_sync"))
+        prober = dataclasses.replace(context.prober, snapshots=guard.model.snapshots, ranks=ranks)
+        context = dataclasses.replace(context, prober=prober)
+        super().__init__(context, Batch(self._measured_pass), torch.is_grad_enabled(), set())
+        self._guard, self._model, self._call = guard, guard.model, call
+        self._ambient = autocast_dtype(guard.model.device.type)
         self._peaks: list[torch.Tensor] = []
-        # What the last measuring pass gave.
-        self._seen: list[torch.Tensor] = []
+        self._is_unmeasured = False
 
     def run(self) -> Any:
         guard, call = self._guard, self._call
@@ -63,28 +55,15 @@ class AuxiliaryCall(CheckedCall):
             return outputs
 
         outputs = self.outputs(first, lambda: guard.run(call.with_inputs(copied(self._call.inputs))))
-        if self.cause:
-            self.warn(self.cause)
+        if problem := self.cause or (self._is_unmeasured and "cannot be held against fp32."):
+            self.context.journal.once("helper", f"a call of the {self._model} {problem}", logging.WARNING)
         return outputs
 
-    def measure(self, failed: bool = False) -> Diagnosis:
+    def measure(self) -> None:
         """Widen the plan until this call is within range, and its outputs are close to fp32's."""
-        try:
-            with self._prober() as prober:
-                reference = prober.reference(self._probe)
-                if not reference.finite:
-                    return Diagnosis(bad_batch=causes.explain(prober, self._probe))
-                plan, obstacle = self._fitted(prober, reference, failed)
-        except Exception as error:
-            return Diagnosis(unmeasured=causes.cannot_measure(error))
-        entries = {entry.module: entry for entry in (*self.context.tuner.plan.entries, *plan.entries)}
-        # The estimate is that of the passes which the run measures, and this call is none of them.
-        whole = dataclasses.replace(self.context.tuner.plan, entries=tuple(entries.values()), layers=plan.layers)
-        self.context.adopt_alone(whole)
-        return Diagnosis(obstacle=obstacle)
-
-    def warn(self, problem: str) -> None:
-        self.context.journal.once("helper", f"a call of the {self._model} {problem}", logging.WARNING)
+        with self._profiled():
+            error = fit_outputs(self.context, self._probe, Use.ASSISTING, True, self._model.precision.fast)
+        self._is_unmeasured = error is None
 
     def _attempt(self, run: Callable[[], Any]) -> tuple[Any, bool]:
         self._peaks = []
@@ -94,7 +73,7 @@ class AuxiliaryCall(CheckedCall):
         return outputs, is_sound
 
     def _is_sound(self, outputs: Any) -> bool:
-        return not isinstance(outputs, Exception) and all(map(math.isfinite, self._ranks.mean(self._peaks)))
+        return not isinstance(outputs, Exception) and all(map(math.isfinite, self.context.ranks.mean(self._peaks)))
 
     def _may_repair(self) -> bool:
         self._guard.failures += 1
@@ -104,55 +83,24 @@ class AuxiliaryCall(CheckedCall):
         snapshots, caches = self._model.snapshots, filter(is_cache, self._call.arguments)
         return [*map(saved_cache, caches), *([snapshots.state()] if self._model.is_training else [])]
 
-    def _randomness(self) -> Restore:
-        return self._model.snapshots.randomness()
-
     def _diagnose(self, thorough: bool) -> Diagnosis:
-        return self.measure(failed=True)
+        with self._profiled():
+            found = super()._diagnose(thorough)
+        if found.widened and not found.obstacle:
+            self.measure()
+        return found
 
-    @contextlib.contextmanager
-    def _in_fp32(self) -> Iterator[None]:
-        with self._prober() as prober, prober.in_fp32(), InFp32():
-            yield
-
-    def _measured_pass(self) -> list[torch.Tensor]:
-        args, kwargs = copied(map_tensors(torch.Tensor.detach, self._call.inputs))
-        args = tuple(copy.deepcopy(value) if is_cache(value) else value for value in args)
-        kwargs = {key: copy.deepcopy(value) if is_cache(value) else value for key, value in kwargs.items()}
+    def _measured_pass(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         ambient, peaks = None if self._model.precision.is_reference else self._ambient, list[torch.Tensor]()
-        self._seen = []
         with torch.autocast(self._model.device.type, ambient, ambient is not None), for_this_thread(peaks=peaks):
-            self._seen = judged_outputs(self._guard.run(self._call.with_inputs((args, kwargs))))
-        return peaks
-
-    def _fitted(self, prober: Prober, reference: Reference, failed: bool) -> tuple[Plan, str | None]:
-        exact, fast, tolerance = self._seen, prober.models.precision.fast, self.context.config.tolerance
-        plan, batch = self.context.tuner.plan, self._probe
-        plan = dataclasses.replace(
-            plan, dtype=fast, entries=tuple(e for e in plan.entries if self._model.has(e.module))
-        )
-        if fast is Policy.FP16 and not self._guard.checks:
-            plan = self._planner.cover_underflow(plan, reference.profile)
-        fit = Trials(prober, batch, reference, self._planner).within_range(plan, 1.0, calibrate=False)
-        if failed and fit.plan.policies == plan.policies and fit.obstacle is None:
-            # It overflows only under the masks of a GPU's own dropout kernels, which trials cannot draw.
-            faults = prober.faults(batch, reference.profile, plan.policies)
-            return self._planner.cover_faults(fit.plan, reference.profile, faults), None
-        if fit.obstacle or tolerance is None:
-            return fit.plan, fit.obstacle
-        return close_to_fp32(
-            prober, batch, reference, fit.plan, tolerance, lambda: largest_error(self._seen, exact, self._ranks)
-        ), None
+            return judged_outputs(self._guard.run(for_measuring(self._call, self._call.inputs))), peaks
 
     @contextlib.contextmanager
-    def _prober(self) -> Iterator[Prober]:
-        """Sees this model alone."""
-        model = self._model
-        models = Models(None, dataclasses.replace(model.precision, requested=None))
-        models.add_auxiliary(model)
+    def _profiled(self) -> Iterator[None]:
+        """The run's profiles cover the model meanwhile."""
         try:
-            with patched(model, "in_step", True):
-                models.scan()
-                yield Prober(models, model.snapshots, self._ranks, Gradients())
+            with patched(self._model, "in_step", True):
+                self.context.models.scan()
+                yield
         finally:
-            models.remove()
+            self.context.models.scan()

@@ -15,19 +15,18 @@ from autoprec.calls.auxiliary.guard import AuxiliaryGuard, GuardedModel
 from autoprec.calls.auxiliary.models import only_assists, watch_models
 from autoprec.calls.loss_code import LossCode
 from autoprec.planning.names import is_found
-from autoprec.planning.planner import Planner
 from autoprec.runtime import registry
 from autoprec.runtime.code import call_out, outside_code
 from autoprec.runtime.guard import GuardedCall, Handler, for_this_thread, this_thread
-from autoprec.runtime.tensors import tensors_in
+from autoprec.runtime.tensors import is_cache, tensors_in
 from autoprec.tuning.context import Context
 
 
 class AuxiliaryRouter:
     """A call inside a repeatable pass is measured and replayed with that pass. Any other is an `AuxiliaryCall`."""
 
-    def __init__(self, context: Context, planner: Planner, is_due: Callable[[], bool], loss_code: LossCode) -> None:
-        self._context, self._models, self._planner, self._is_due = context, context.models, planner, is_due
+    def __init__(self, context: Context, is_due: Callable[[], bool], loss_code: LossCode) -> None:
+        self._context, self._models, self._is_due = context, context.models, is_due
         self._loss_code = loss_code
         # What the guards get in place of `handle`.
         self.handler: Handler = self.handle
@@ -47,6 +46,9 @@ class AuxiliaryRouter:
         if not (guard.in_16_bits or (torch.is_grad_enabled() and _needs_gradients(call))):
             # Its outputs are constants, which no plan should change.
             return call_out(call.module, lambda: guard.run(call))
+        if any(map(is_cache, call.arguments)):
+            # A replay would add to the cache again.
+            return call_out(call.module, lambda: self._run(guard, call))
         snapshots = model.snapshots if model.is_training else None
         return self._loss_code.call(call, lambda: self._run(guard, call), snapshots, trains=False, is_auxiliary=True)
 
@@ -100,14 +102,10 @@ class AuxiliaryRouter:
 
     def _measured(self, guard: AuxiliaryGuard, call: GuardedCall) -> AuxiliaryCall:
         """A guard's first few calls are measured, and then one in each step that the run itself measures."""
-        checked, progress = AuxiliaryCall(self._context, self._planner, guard, call), self._context.progress
+        checked, progress = AuxiliaryCall(self._context, guard, call), self._context.progress
         early = bool(progress.warmup_left) and guard.checks < self._context.config.most_warmup_steps
         if early or self._is_new(guard) or (self._is_due() and guard.checked_at != progress.steps):
-            found = checked.measure()
-            if found.unmeasured:
-                checked.warn(f"cannot be held against fp32: {found.unmeasured}")
-            elif found.bad_batch or found.obstacle:
-                checked.warn(found.bad_batch or f"is not finite under any plan: {found.obstacle}")
+            checked.measure()
             guard.checks, guard.checked_at, guard.is_known = guard.checks + 1, progress.steps, True
         return checked
 

@@ -19,7 +19,7 @@ from autoprec.config import AutoPrecConfig
 from autoprec.integrations import unmanaged
 from autoprec.runtime import registry
 from autoprec.runtime.trees import unwrap
-from autoprec.session.session import Session, upcast_early
+from autoprec.session.session import Exported, Session, upcast_early
 
 # Stock upcasts them too, under mixed precision.
 _SHARDED_IN_FP32 = "accelerate shards its weights in fp32"
@@ -73,7 +73,8 @@ class ManagedAccelerator(Accelerator):
             # Made now, since a script may have reset accelerate's state by the time that this is needed.
             self._stock_autocast = get_mixed_precision_context_manager(self.native_amp, self.autocast_handler)
         config = following(config, self.mixed_precision)
-        self._session = Session(config, self.device, folder, True, snapshot, expects_training=True)
+        exported: Exported = "plain" if self.mixed_precision == "no" else "autocast"
+        self._session = Session(config, self.device, folder, True, snapshot, expects_training=True, exported=exported)
         self.native_amp, self.scaler = True, self._session.scaler
         if self.scaler_handler is not None:
             handler = self.scaler_handler
@@ -127,6 +128,12 @@ class ManagedAccelerator(Accelerator):
                 if shards:
                     stack.enter_context(_ties_kept(model))
             return super().prepare(*args, **kwargs)
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **kwargs: Any) -> Any:
+        """Without its fp32 wrapper a model is plain, as in stock. A Trainer's next step puts the plan back."""
+        if not keep_fp32_wrapper and unwrap(model) in self._session.status.models:
+            self._session.remove(merging=True)
+        return super().unwrap_model(model, keep_fp32_wrapper, *args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._session.add_optimizer(optimizer)

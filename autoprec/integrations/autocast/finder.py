@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from autoprec._compat.patching import added
 from autoprec.integrations import unmanaged
 from autoprec.integrations.autocast import gradients
 from autoprec.integrations.autocast.loop import Loop
@@ -20,7 +21,7 @@ from autoprec.integrations.backward import routing_backward
 from autoprec.runtime import registry
 from autoprec.runtime.regions import Region
 from autoprec.runtime.trees import device_of, has_weights, unwrap
-from autoprec.runtime.wrapper import Wrapper
+from autoprec.runtime.wrapper import has_wrappers, without_wrappers
 from autoprec.session.session import PROTECTION, Session, active_session
 
 _FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -34,6 +35,7 @@ class LoopFinder:
         self._called_before: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         script.intercept(Session, "add", self._hand_over)
         script.intercept(nn.Module, "__getstate__", self._state_for_a_copy)
+        script.patches.enter_context(added(nn.Module, "__prepare_scriptable__", _for_torchscript))
         script.patches.enter_context(routing_backward(functools.partial(gradients.backward, script)))
         for name, handler in gradients.SCALER_METHODS.items():
             script.intercept(torch.amp.GradScaler, name, functools.partial(handler, script))
@@ -103,12 +105,17 @@ class LoopFinder:
         """A copy or a pickle that the script makes, of its best model say, is the one that it would get in stock."""
         state, loop = stock(module), self._script.loop
         if loop is not None and any(map(loop.session.status.has, module.modules())):
-            for name in [name for name, value in state.items() if isinstance(value, Wrapper)]:
-                value = state.pop(name)
-                while isinstance(value, Wrapper) and value.slot == name:
-                    value = value.inner
-                state.update({} if value is None or isinstance(value, Wrapper) else {name: value})
+            return without_wrappers(state)
         return state
+
+
+def _for_torchscript(module: nn.Module) -> nn.Module:
+    """A plain twin with the same weights. `torch.jit.script` goes on to replace the children of what this returns."""
+    if PROTECTION in vars(module) or not any(map(has_wrappers, module.modules())):
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(without_wrappers(vars(module)), _modules=dict(module._modules))
+    return twin
 
 
 def _owner(module: nn.Module) -> nn.Module:

@@ -37,7 +37,7 @@ class Loop:
         config = dataclasses.replace(config, dtype=asked) if config.dtype == "auto" else config
         # Outputs keep stock's dtype, unless the run computes in another format than the script expects.
         has_other_format = Hardware.detect(device).fast_format(config.dtype)[0] != asked
-        self.session = Session(config, device, fp32_outputs=has_other_format)
+        self.session = Session(config, device, fp32_outputs=has_other_format, exported="plain")
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self._script, self._asked, self._device_type = script, asked, device.type

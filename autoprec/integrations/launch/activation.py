@@ -144,11 +144,15 @@ def _accelerator_class(cls: type) -> type:
 
     from autoprec.integrations.accelerate.accelerator import AutoPrecAccelerator
     from autoprec.integrations.accelerate.managed import ManagedAccelerator
+    from autoprec.integrations.unmanaged import subclass
 
     # A Trainer takes over the accelerator that it makes for itself. The frame between is `__new__`'s.
     if issubclass(cls, ManagedAccelerator) or sys._getframe(2).f_globals["__name__"] == "transformers.trainer":
         return cls
-    return AutoPrecAccelerator if cls is Accelerator else type(cls.__name__, (cls, AutoPrecAccelerator), {})
+    if cls is Accelerator:
+        return AutoPrecAccelerator
+    own: type = subclass(cls.__name__, cls, AutoPrecAccelerator, module=cls.__module__)
+    return own
 
 
 def _lightning(module: ModuleType) -> contextlib.AbstractContextManager[None]:

@@ -186,7 +186,7 @@ def with_autoprec(trainer_class: T) -> T:
         return trainer_class
     if trainer_class not in _subclasses:
         name = f"AutoPrec{trainer_class.__name__}"
-        _subclasses[trainer_class] = type(name, (_Mixin, trainer_class), {"__module__": __name__})
+        _subclasses[trainer_class] = unmanaged.subclass(name, _Mixin, trainer_class, module=__name__)
     subclass: T = _subclasses[trainer_class]
     return subclass
 
