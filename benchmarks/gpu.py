@@ -24,7 +24,7 @@ from autoprec.hardware import Hardware
 from autoprec.weights import update
 from benchmarks import host, llama_steps, output, planted, setups
 from benchmarks.estimate import T4, TOKENS, Card, card_named
-from benchmarks.instruments import gradient_error, now, syncs_in
+from benchmarks.instruments import exact_attention, gradient_error, now, syncs_in
 from benchmarks.kernels import tracing
 from benchmarks.methods import DTYPES, WARMUP, Auto, Method, Stock
 from benchmarks.workloads import Batch
@@ -109,18 +109,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu FOLDER benchmark", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--rehearse", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--only", default="", help="only cases whose name holds this text")
+    parser.add_argument("--only", nargs="+", default=[], help="only cases whose name holds one of these texts")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="in a batch; halved until a case fits the card")
     options = parser.parse_args()
-    cases = [case for case in CASES if options.only in case.name and (case.rehearsed or not options.rehearse)]
+    named = [case for case in CASES if any(text in case.name for text in options.only or [""])]
+    cases = [case for case in named if case.rehearsed or not options.rehearse]
     if not cases:
-        parser.error(f"no case holds {options.only!r}. They are: {'; '.join(case.name for case in CASES)}")
+        parser.error(f"no case holds {' or '.join(options.only)}. They are: {'; '.join(case.name for case in CASES)}")
     device = output.start(options.out)
     card = card_named(torch.cuda.get_device_name()) if device == "cuda" else T4
     results: dict[str, Any] = {"machine": output.machine(device), "estimated_for": card and card.name, "cases": {}}
     profiles, start = [], now()
     if not (options.only or options.rehearse):
-        results["host"] = host.host_time(device, rounds=30)
+        results["host"] = host.host_time(device, rounds=10)
     for case in cases:
         print(f"{now() - start:4.0f} s: {case.name}", flush=True)
         late = {"skipped": "time ran out, so run it with --only"} if now() - start > _LATEST_START else None
@@ -171,7 +172,7 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
         # float() leaves a 4-bit layer computing in 16 bits.
         if hasattr(layer, "compute_dtype"):
             layer.compute_dtype = torch.float32
-    with _without_dropout(exact):
+    with _without_dropout(exact), exact_attention():
         exact(**batch).loss.backward()
     exact = setups.whole_gradients(exact)
     stock = Stock(*prepared(copy.deepcopy(model)), case.dtype, device)
@@ -184,10 +185,7 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
         row[name] = {"gradient_error": gradient_error(setups.whole_gradients(method.model), exact)}
         method.update()
     del exact
-    # No dispatch mode can see into the compiled update.
-    has_estimate = not (case.setup or case.settings.get("compile_update"))
     for name, method in pair.items():
-        row[name] |= _costs(method, batch, device, card if has_estimate else None)
         # Until now the weights had to stay those of `exact`.
         method.optimizer.param_groups[0]["lr"] = _RATE
         row[name]["update_seconds"] = statistics.median(_update_seconds(method, batch) for _ in range(_RUNS))
@@ -201,7 +199,14 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
         row[name] |= {"step_seconds": statistics.median(seconds), "runs": seconds}
     plan = own.engine.plan
     row |= {"plan": str(plan), "policies": Counter(map(str, plan.policies.values()))}
-    row["profile"] = "" if device == "cpu" else "".join(f"{name}\n{_profile(pair[name], batch)}" for name in pair)
+    # No dispatch mode can see into the compiled update.
+    has_estimate = not (case.setup or case.settings.get("compile_update"))
+    row["profile"] = ""
+    for name, method in pair.items():
+        if device == "cuda" and (profile := _profile(method, batch)):
+            row[name]["kernel_seconds"], row["profile"] = profile[0], f"{row['profile']}{name}\n{profile[1]}"
+        # Last, since tracing adds hooks, for which a run gives up its loss scale.
+        row[name] |= _costs(method, batch, device, card if has_estimate else None)
     if not row["autoprec"]["gradient_error"] <= own.engine.config.tolerance:
         row["failure"] = "the gradient error is above the tolerance"
     if case.settings.get("compile_update") and update.attached[own.optimizer]._compiled._has_failed:
@@ -211,7 +216,9 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
         with peer(copy.deepcopy(original).to(device)) as changed:
             method = Stock(*prepared(changed), case.dtype, device)
             _seconds(method, warm_up)
-            row["peers"][name] = _seconds(method, [batch] * steps)
+            seconds = statistics.median(_seconds(method, [batch] * steps) for _ in range(1 if tiny else _RUNS))
+            profile = _profile(method, batch) if device == "cuda" else None
+            row["peers"][name] = {"step_seconds": seconds} | ({"kernel_seconds": profile[0]} if profile else {})
     return row
 
 
@@ -257,14 +264,17 @@ def _costs(method: Method, batch: Batch, device: str, card: Card | None) -> dict
     return costs
 
 
-def _profile(method: Method, batch: Batch) -> str:
+def _profile(method: Method, batch: Batch) -> tuple[float, str] | None:
+    """The seconds for which a step keeps the card busy, and its slowest kernels."""
     # Reading the host's events too would take a third of the benchmark's time.
     activities = torch.profiler.supported_activities() & {torch.profiler.ProfilerActivity.CUDA}
     if not activities:
-        return ""
+        return None
     with torch.profiler.profile(activities=activities) as profile:
         _seconds(method, [batch])
-    return profile.key_averages().table(sort_by="self_device_time_total", row_limit=15)
+    kernels = profile.key_averages()
+    seconds = sum(kernel.self_device_time_total for kernel in kernels) / 1e6
+    return seconds, kernels.table(sort_by="self_device_time_total", row_limit=15)
 
 
 def table(results: dict[str, Any]) -> str:
@@ -277,12 +287,13 @@ def table(results: dict[str, Any]) -> str:
         if "plan" not in row:
             continue
         stock, own = row["stock"], row["autoprec"]
-        for peer, seconds in row["peers"].items():
-            notes.append(f"{name}: a step under {peer} takes {seconds / stock['step_seconds']:.2f} times stock's.\n")
+        for peer, figures in row["peers"].items():
+            shares = ", and its kernels ".join(f"{seconds / stock[key]:.2f}" for key, seconds in figures.items())
+            notes.append(f"{name}: against stock, a step under {peer} takes {shares}.\n")
         times, ratios = [], []
-        for key in ("step_seconds", "estimated_seconds"):
+        for key in ("step_seconds", "kernel_seconds", "estimated_seconds"):
             times.append(f"{1e3 * stock[key]:.1f}" if key in stock else "")
-        for key in ("step_seconds", "estimated_seconds", "update_seconds", "step_bytes"):
+        for key in ("step_seconds", "kernel_seconds", "estimated_seconds", "update_seconds", "step_bytes"):
             ratios.append(f"{own[key] / stock[key]:.2f}" if key in stock else "")
         rows.append(
             [
@@ -298,7 +309,7 @@ def table(results: dict[str, Any]) -> str:
     if "host" in results:
         notes.append(host.sentence(results["host"]) + "\n")
     estimates = f"Estimates are for a {card}." if (card := results["estimated_for"]) else "This card has no estimate."
-    times = ["Stock step (ms)", "Its estimate", "Step / stock", "Its estimate"]
+    times = ["Stock step (ms)", "Its kernels", "Their estimate", "Step / stock", "Its kernels", "Their estimate"]
     times += ["Update / stock", "Step memory / stock"]
     header = ["Case", "Plan", "Batch", *times, "Syncs, stock / autoprec", "Gradient error, likewise"]
     return "\n".join([f"{results['machine']}. {estimates}\n", output.markdown(header, rows, words=2), *notes])

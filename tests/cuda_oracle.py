@@ -46,9 +46,14 @@ OPERATIONS = {
     "max_pool3d": lambda h, f: F.max_pool3d(h.view(1, 1, 4, 2, 2), 2),
     "reflection": lambda h, f: F.pad(h, (1, 1), "reflect"),
     "replication": lambda h, f: F.pad(h, (1, 1), "replicate"),
-    "trace": lambda h, f: h.trace(),
+    # A fake or simulated tensor does not run CUDA's kernel, which is this sum.
+    "trace": lambda h, f: h.trace() if h.is_cpu or _is_on_a_card() else h.diagonal().sum(),
     "conv1d with padding": lambda h, f: F.conv1d(f.view(1, 4, 4), f.view(4, 4, 1), padding="same"),
 }
+
+
+def _is_on_a_card():
+    return torch.cuda.is_available() and "simulated" not in torch.cuda.get_device_name()
 
 
 def dtypes(device):

@@ -26,7 +26,7 @@ from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.regions import RunPrecision
 from autoprec.runtime.rehearsal import rehearsal
-from benchmarks.instruments import gradient_error, gradients
+from benchmarks.instruments import exact_attention, gradient_error, gradients
 
 
 def loss_of(model, batch):
@@ -34,10 +34,21 @@ def loss_of(model, batch):
     return model(**{key: value.to(device) for key, value in batch.items()})["loss"]
 
 
+def dropping_as_in(dtype):
+    """From one seed, a GPU draws other dropout masks for a 16-bit tensor than for one in fp32."""
+    stock = torch.nn.functional.dropout
+
+    def dropout(x, p, training, inplace=False):
+        return x * (stock(torch.ones_like(x, dtype=dtype), p) != 0) / (1 - p) if training and p else x
+
+    return mock.patch("torch.nn.functional.dropout", dropout)
+
+
 def fp32_gradients(model, batches):
     exact = copy.deepcopy(model).float()
     for batch in batches:
-        loss_of(exact, batch).backward()
+        with exact_attention():
+            loss_of(exact, batch).backward()
     return gradients(exact)
 
 

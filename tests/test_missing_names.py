@@ -62,7 +62,7 @@ def test_each_private_name_belongs_to_a_feature():
 @pytest.mark.parametrize(
     ("name", "front_end", "words"),
     [
-        ("torch._C:_dispatch_key_parse", "plain", "nothing is fused: this torch has no torch._C._dispatch_key_parse"),
+        ("torch.autograd.function:_SingleLevelFunction", "plain", "nothing is fused: this torch has no torch.autograd"),
         ("torch:_amp_foreach_non_finite_check_and_unscale_", "autocast loop", ""),
         ("torch.backends.mha:_is_fastpath_enabled", "plain", ""),
     ],

@@ -159,17 +159,6 @@ def test_hooks_on_a_module_or_on_all_show(kind):
             assert private.has_hooks([layer])
 
 
-def test_a_mask_can_be_drawn_while_a_batch_of_gradients_runs():
-    def draw(gradient):
-        with private.outside_vmap():
-            mask = torch.native_dropout(torch.ones(2, 2), 0.5, True)[1]
-        return gradient * mask
-
-    (twice := (weight := leaf()) * 2).register_hook(draw)
-    (found,) = torch.autograd.grad(twice, weight, torch.ones(3, 2, 2), is_grads_batched=True)
-    assert torch.equal(found[0], found[2])
-
-
 def test_ddp_reduces_a_weight_whose_dtype_has_changed_once_its_reducer_is_rebuilt():
     def count(calls, bucket):
         calls.append(bucket.buffer().dtype)

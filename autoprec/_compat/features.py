@@ -44,9 +44,7 @@ class Feature(enum.Enum):
         transformers:Trainer._save_checkpoint transformers:Trainer._get_output_dir transformers:Trainer._load_scaler
     """
     # Modules run as they are written.
-    FUSIONS = """
-        torch:autograd.function._SingleLevelFunction torch._C:_dispatch_key_parse torch._C:_ExcludeDispatchKeyGuard
-    """
+    FUSIONS = "torch:autograd.function._SingleLevelFunction"
     # A loss that the user's code computes is unverified, and its steps are not replayed. Nothing is paged.
     RECORDS = "torch:autograd.function.BackwardCFunction"
     # Gradients are unscaled and checked in two kernels, as those in bf16 always are.

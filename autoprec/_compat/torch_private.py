@@ -119,12 +119,6 @@ def without_functorch() -> Any:
     return temporarily_clear_interpreter_stack()
 
 
-def outside_vmap() -> Any:
-    """A block for tensors that are no batch, in which random numbers may be drawn though a batch of gradients runs."""
-    legacy = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
-    return torch._C._ExcludeDispatchKeyGuard(legacy.add(torch._C.DispatchKey.FuncTorchVmapMode))
-
-
 def is_wrapped(tensor: torch.Tensor) -> bool:
     """Whether `tensor` belongs to a transform, such as `vmap`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

@@ -27,8 +27,8 @@ IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot index_put tensordot s
 NORMS = "layer_norm group_norm"
 # CUDA has no rule for these, and the CPU's raises on a mix of fp16 and bf16.
 WITHOUT_RULE = "cat stack index_copy"
-# CUDA has no rule for these either, and has fp16 kernels that a CPU lacks.
-NO_FP16_ON_A_CPU = "avg_pool3d trace"
+# CUDA has no rule for this either, and has an fp16 kernel that a CPU lacks.
+NO_FP16_ON_A_CPU = "avg_pool3d"
 
 
 def operators(names: str) -> Iterator[Any]:
@@ -78,7 +78,8 @@ def _ruled_on_a_cpu_alone() -> list[Any]:
     """A CPU widens these, and CUDA leaves them in fp16: cross-entropy, FFTs, SVD and the like, and some pooling."""
     names = [name for name in operator_names() if name.startswith("aten::")]
     alone = {name.removeprefix("aten::") for name in names if _has_rule(name, "CPU") and not _has_rule(name, "CUDA")}
-    return list(operators(" ".join(alone - {"mkldnn_rnn_layer", *WITHOUT_RULE.split()})))
+    # CUDA's kernel for `trace` is a `sum`, whose rule widens it.
+    return list(operators(" ".join(alone - {"mkldnn_rnn_layer", "trace", *WITHOUT_RULE.split()})))
 
 
 def _rounded(operator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Models as users load and run them: from a folder, with evaluations between steps, checkpointing and dropout."""
 
+import contextlib
 import copy
 import functools
 
@@ -9,7 +10,7 @@ import pytest
 import simulated_cuda
 import torch
 import transformers as tf
-from support import assert_like_fp32, engine_for, fp32_gradients, loss_of, stock_error, trainer_for
+from support import assert_like_fp32, dropping_as_in, engine_for, fp32_gradients, loss_of, stock_error, trainer_for
 
 import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, AutoPrecTrainer
@@ -86,7 +87,13 @@ def run(loop, model, config, folder):
     optimizer, steps = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.0), []
     optimizer.register_step_pre_hook(lambda *args: steps.append(copy.deepcopy(gradients(model))))
     torch.manual_seed(2)
-    return steps, *loop(model, optimizer, config, folder)
+    with contextlib.ExitStack() as stack:
+        if config is None:
+            # From its second step on, autoprec's run has its adapters fused.
+            optimizer.register_step_post_hook(
+                lambda *args: stack.enter_context(dropping_as_in(torch.float16)) if len(steps) == 1 else None
+            )
+        return steps, *loop(model, optimizer, config, folder)
 
 
 @pytest.mark.parametrize("loop", [plain_loop, accelerate_loop, trainer_loop])

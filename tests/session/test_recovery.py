@@ -53,12 +53,11 @@ def test_an_overflow_that_t5_hides_by_clamping_is_replayed(device):
     feed_forward.wi_0.weight.data[0, 0] = feed_forward.wi_1.weight.data[0, 0] = 15
     feed_forward.wo.weight.data[:4, 0] = torch.tensor([300.0, 20, -40, 15])
     model = cases.lora(model.half(), target_modules=["q", "v"]).to(device)
-    stock = stock_error(model, RARE)
-    # The rare batch is sensitive, and fusions round at other places.
-    assert_like_fp32(autoprec_errors(copy.deepcopy(model), [*CALM, RARE])[0], stock / 2)
-    errors, engine = autoprec_errors(model, [*CALM, RARE], fuse=False)
+    rare = cases.batch(21, rare=True)
+    assert 0.2 < stock_error(model, rare) < 1
+    assert_like_fp32(autoprec_errors(copy.deepcopy(model), [*CALM, rare])[0], 0.01)
+    errors, engine = autoprec_errors(model, [*CALM, rare], fuse=False)
     assert_like_fp32(errors, 0.01)
-    assert 0.01 < stock < math.inf
     assert engine.state_dict()["progress"]["plan_changes"] == 1
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import applied, lean, outside_vmap
+from autoprec._compat.torch_private import applied, lean
 from autoprec.runtime.casts import shared_cast
 from autoprec.runtime.fusions.probing import is_watched, needs_plain_backward
 from autoprec.runtime.linear import linear_kind, weight_of
@@ -92,24 +92,18 @@ def _kind_of(base: nn.Module) -> str | None:
 
 @lean
 class _Lora(torch.autograd.Function):
-    """It keeps only its input, which its neighbours may share, and the low-rank values.
-
-    As a checkpoint does, it draws its mask again from the generator's state.
-    """
+    """It keeps only its input, which its neighbours may share, its dropout mask and the low-rank values."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, down: torch.Tensor, up: torch.Tensor, settings: Any) -> torch.Tensor:
-        base, ctx.base_weight, ctx.scale, ctx.rate, ctx.is_measured = settings
+        base, ctx.base_weight, ctx.scale, ctx.rate, is_measured = settings
         rows, dtype, mask = inputs.flatten(0, -2), inputs.dtype, None
         # Through `data`, so that autograd does not take the result for a view. Nothing else has kept it.
         total: torch.Tensor = base(inputs).data
         if total.dtype is not dtype or not total.is_contiguous():
             total = total.to(dtype).contiguous()
         if ctx.rate:
-            generator = ctx.generator = _generator_for(rows)
-            ctx.state = None if generator is None else generator.get_state()
-            rows, mask = _dropped(rows, ctx.rate, ctx.is_measured)
-            mask = mask if generator is None else None
+            rows, mask = _dropped(rows, ctx.rate, is_measured)
         narrow_down, narrow_up = down.to(dtype), up.to(dtype)
         low_rank = torch.mm(rows, narrow_down.t())
         total.view(-1, up.shape[0]).addmm_(low_rank, narrow_up.t(), alpha=ctx.scale)
@@ -121,20 +115,17 @@ class _Lora(torch.autograd.Function):
         inputs, down, up, narrow_down, narrow_up, low_rank, mask = ctx.saved_tensors
         is_plain, factor, to_inputs = needs_plain_backward(gradient), 1 / (1 - ctx.rate), None
         gradient, rows = gradient.reshape(-1, up.shape[0]), inputs.flatten(0, -2)
-        if mask is not None:
-            rows = rows * mask * factor
-        elif ctx.rate:
-            rows, mask = _dropped_again(ctx, rows)
+        rows = rows if mask is None else rows * mask
         if is_plain:
             # What the forward pass has made has no graph.
             narrow_down, narrow_up = down.to(rows.dtype), up.to(rows.dtype)
             to_low_rank = gradient @ narrow_up * ctx.scale
-            to_up = gradient.t() @ (rows @ narrow_down.t()) * ctx.scale
+            to_up = gradient.t() @ (rows @ narrow_down.t()) * (ctx.scale * factor)
         else:
             # With a beta of 0, the first operand only gives the shape.
             to_low_rank = torch.addmm(low_rank, gradient, narrow_up, beta=0, alpha=ctx.scale)
             to_up = torch.addmm(narrow_up, gradient.t(), low_rank, beta=0, alpha=ctx.scale)
-        to_down = torch.mm(to_low_rank.t(), rows)
+        to_down = torch.addmm(narrow_down, to_low_rank.t(), rows, beta=0, alpha=factor)
         if ctx.needs_input_grad[0]:
             del rows
             weight = ctx.base_weight if isinstance(ctx.base_weight, torch.Tensor) else ctx.base_weight()
@@ -149,29 +140,9 @@ class _Lora(torch.autograd.Function):
         return to_inputs, to_down, to_up, None
 
 
-def _dropped_again(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    now = ctx.generator.get_state()
-    ctx.generator.set_state(ctx.state)
-    try:
-        with outside_vmap():
-            return _dropped(rows, ctx.rate, ctx.is_measured)
-    finally:
-        ctx.generator.set_state(now)
-
-
 def _dropped(rows: torch.Tensor, rate: float, is_measured: bool) -> tuple[torch.Tensor, torch.Tensor]:
     if not is_measured or rows.is_cpu:
         return torch.native_dropout(rows, rate, True)
     # The mask of the fp32 pass. On a GPU it depends on the dtype.
     wide, mask = torch.native_dropout(rows.float(), rate, True)
     return wide.to(rows.dtype), mask
-
-
-def _generator_for(rows: torch.Tensor) -> torch.Generator | None:
-    """None where the mask has to be kept."""
-    if rows.is_cpu:
-        return torch.default_generator
-    # CUDA's mask depends on the input's alignment too, which a copy that was offloaded would not have.
-    if not rows.is_cuda or rows.data_ptr() % 16 or torch.cuda.is_current_stream_capturing():
-        return None
-    return torch.cuda.default_generators[rows.get_device()]
