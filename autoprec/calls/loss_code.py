@@ -25,7 +25,7 @@ from autoprec.tuning.verifier import Verifier
 
 class LossCode:
     """Recording begins where a front end says that the user's code does, or else at the first call of a model that
-    trains, and ends at the backward pass. A steady step is not recorded, unless the plan has its loss in fp32."""
+    trains, and ends at the backward pass. A steady step is not recorded."""
 
     def __init__(self, context: Context, verifier: Verifier) -> None:
         self._context, self._verifier = context, verifier
@@ -42,8 +42,8 @@ class LossCode:
         self._rehearsal = contextlib.ExitStack()
 
     @property
-    def is_thorough(self) -> bool:
-        """Whether the next record may be replayed. Any other only holds the loss to the plan."""
+    def records(self) -> bool:
+        """Whether the next batch may be replayed. Any other is at most held to the plan."""
         return self._verifier.is_measured or self._verifier.is_measured_at_once(self.sizes)
 
     @property
@@ -55,13 +55,13 @@ class LossCode:
     @contextlib.contextmanager
     def running(self, inputs: Any, trains: bool) -> Iterator[Callable[[], Any]]:
         """Surrounds the user's code for one batch. If that `trains`, recording goes on until its backward pass."""
-        is_outermost, thorough = not self.recorder.is_on, trains and self.is_thorough
+        is_outermost, records = not self.recorder.is_on, trains and self.records
         self.inputs = inputs if isinstance(inputs, Mapping) else self.inputs
         if self.can_record and (self._is_needed or not trains):
-            self.recorder.start(thorough, in_loss=True)
+            self.recorder.start(records, in_loss=True)
         try:
             # No operation of a compiled function can be recorded.
-            with torch.compiler.set_stance("force_eager") if thorough and self.can_record else contextlib.nullcontext():
+            with torch.compiler.set_stance("force_eager") if records and self.can_record else contextlib.nullcontext():
                 yield self.stop
         except BaseException:
             self.stop()
@@ -87,7 +87,7 @@ class LossCode:
         may_lead_to_a_loss = is_auxiliary or self._verifier.is_due or models.loss.wide
         is_in_step = trains or (models.is_training and may_lead_to_a_loss)
         if is_in_step and not this_thread.inside and self._is_needed and self.can_record:
-            self.recorder.start(self.is_thorough, in_loss=trains)
+            self.recorder.start(self.records, in_loss=trains)
         outputs = self.recorder.call(call, run, snapshots)
         if trains and self._policies is None:
             self._policies, self.inputs = (models.policies, models.precision.fusions), self.inputs or call.inputs[1]
@@ -109,7 +109,7 @@ class LossCode:
 
     @property
     def _is_needed(self) -> bool:
-        return self.is_thorough or self._context.models.loss.wide
+        return self.records or self._context.models.loss.wide
 
     def _widen(self, reason: str, peak: float) -> None:
         entry = Entry(LOSS, Policy.FP32, "overflow", reason, {"peak": peak})

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import in_backward, in_functorch
+from autoprec.backends.ddp import has_collectives
 from autoprec.calls import generation
 from autoprec.calls.auxiliary.finder import AuxiliaryFinder
 from autoprec.calls.checked_call import CheckedCall, for_measuring
@@ -156,7 +157,7 @@ class ModelCalls:
             return call.run()
         with outside_code(), inside(self):
             trains = torch.is_grad_enabled() and self._trains(module)
-            context = context.for_batch() if trains and _needs_all_ranks(module) else context.alone()
+            context = context.for_batch() if trains and has_collectives(module) else context.alone()
             checked, again = self._prepared(context, call, trains, protects)
         # The script may have changed weights through `data` since they were cast.
         torch.clear_autocast_cache()
@@ -222,7 +223,7 @@ class ModelCalls:
         if is_first_to_train:
             self._trained.add(module)
             # Every rank makes such a call, whether or not DDP syncs it.
-            context = self._context if _needs_all_ranks(module) else context
+            context = self._context if module is not None and has_collectives(module) else context
             is_first = any(context.ranks.gather(is_first))
         if is_due or is_first:
             self._finder.dry_run(probe.forward_only(), probe.run, context)
@@ -281,10 +282,3 @@ def _with_outputs_of(model: nn.Module, batch: Batch) -> Batch:
         return last or result
 
     return dataclasses.replace(batch, run=run)
-
-
-def _needs_all_ranks(module: nn.Module | None) -> bool:
-    """Whether a call has collectives of its own. Ranks may make different numbers of any other."""
-    if module is None or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    return any(isinstance(one, nn.parallel.DistributedDataParallel | nn.SyncBatchNorm) for one in module.modules())

@@ -12,6 +12,7 @@ from torch import nn
 
 from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import gradient_hooks, is_joining
+from autoprec.backends.shards import can_replace
 from autoprec.replay.generators import references
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.tensors import HALVES
@@ -50,7 +51,7 @@ def obstacle_in(model: nn.Module, optimizers: Sequence[Any] = ()) -> str | None:
         return LAZY
     if any(map(_steps_in_backward, weights)):
         return STEPS_IN_BACKWARD
-    sharded = {weight.dtype for weight in weights if weight.requires_grad and hasattr(weight, "to_local")}
+    sharded = {weight.dtype for weight in weights if weight.requires_grad and not can_replace(weight)}
     may_stay = torch.float16 not in sharded and optimizers and all(map(updates_shards, optimizers))
     if not (sharded.isdisjoint(HALVES) or may_stay):
         return "its weights were 16-bit when FSDP sharded them, and cannot be upcast. Convert them to fp32 first"

@@ -77,7 +77,7 @@ class Usage:
     """One forward and backward pass, added up over the kernels that it really launched."""
 
     seconds: float = 0.0
-    # What stock would take on top: for casts that autoprec leaves out, experts in fp32, and unfused attention.
+    # What stock would take on top: for experts in fp32, and for unfused attention.
     spared_seconds: float = 0.0
     # The same pass with everything in fp32, and so without casts.
     fp32_seconds: float = 0.0

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autoprec._compat.torch_private import TorchDispatchMode
+from autoprec.backends.shards import LocalMode
 from autoprec.errors import AutoPrecError
-from autoprec.runtime.fp32 import is_sharded
 from autoprec.runtime.memory import is_out_of_memory
 from autoprec.runtime.ranks import Ranks
 
@@ -60,7 +59,7 @@ def _kind(error: Exception) -> type[Exception]:
     return next(kind for kind in (*_KINDS, Exception) if isinstance(error, kind))
 
 
-class _RollCall(TorchDispatchMode):
+class _RollCall(LocalMode):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         self.has_failed = False
@@ -72,10 +71,8 @@ class _RollCall(TorchDispatchMode):
         self.has_failed = bool(self._flag.tolist()[0])
         return self.has_failed
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         collective = "c10d" in func.namespace and any(word in func.overloadpacket.__name__ for word in _COLLECTIVES)
         if collective and (self.has_failed or self.call(failed=False)):
             raise FailedElsewhereError("this pass has failed on another rank.")
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import in_functorch, is_batch_of_gradients
+from autoprec.backends.shards import local
 from autoprec.planning.names import is_adapter
 from autoprec.planning.plan import Plan
 from autoprec.planning.policy import FP16_MIN_NORMAL
 from autoprec.runtime.models import Models
-from autoprec.runtime.tensors import floats, local
+from autoprec.runtime.tensors import floats
 
 # Outputs under the first size are too small for their growth to matter, as a new LoRA matrix's are. Under the
 # second they are fading out of fp16's range.

@@ -87,7 +87,7 @@ class FallbackRunner:
                 result = attempt(way)
             except Exception as error:
                 raise_if_own(error)
-                if not self._can_try_again() or (offload and is_out_of_memory(error)):
+                if not self.models.backend.can_abandon_a_pass or (offload and is_out_of_memory(error)):
                     raise
                 if is_out_of_memory(error):
                     offload = may_recompute = True
@@ -114,7 +114,3 @@ class FallbackRunner:
         modules = {self.models.modules[name] for name in names}
         # With a whole model in 16 bits, nothing would be verified.
         return modules.isdisjoint(self.models.having(Role.TRAINED)) and self.fallbacks.narrow.admit(modules)
-
-    def _can_try_again(self) -> bool:
-        """Older versions of FSDP cannot be taken out of a pass that was cut short."""
-        return not self.models.sharded or any(hasattr(root, "reset_iter_state") for root in self.models.roots)

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import conv_flop_count
 
 from autoprec._compat.patching import patched
-from autoprec._compat.torch_private import TorchDispatchMode, running_node
+from autoprec._compat.torch_private import running_node
+from autoprec.backends.shards import LocalMode
 from autoprec.planning.cost import A100, CAST_BYTES, SYNC_SECONDS, Card, Costs, Usage, card_of
 from autoprec.planning.profile import Profile
-from autoprec.runtime import casts
-from autoprec.runtime.fp32 import computes, is_sharded
+from autoprec.runtime.fp32 import computes
 from autoprec.runtime.fused_attention import EFFICIENT_TAKES_GROUPS
 from autoprec.runtime.tensors import HALVES, floats
 
@@ -69,7 +69,7 @@ def product_flops(func: Any, args: Any, output: torch.Tensor) -> float:
     return 0.0
 
 
-class Meter(TorchDispatchMode):
+class Meter(LocalMode):
     """Sees every kernel of a pass, forward and backward, and changes none."""
 
     def __init__(self, costs: Costs, weights: Collection[torch.Tensor]) -> None:
@@ -92,13 +92,11 @@ class Meter(TorchDispatchMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         attend = self._as_on_the_card(F.scaled_dot_product_attention)
-        with casts.reporting(self._spare), patched(F, "scaled_dot_product_attention", attend), self:
+        with patched(F, "scaled_dot_product_attention", attend), self:
             yield
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
-        output = func(*args, **(kwargs or {}))
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = func(*args, **kwargs)
         node = running_node()
         if self._paused or not computes(func) or (node is not None and _PART_OF_ATTENTION in node.metadata):
             return output
@@ -165,9 +163,6 @@ class Meter(TorchDispatchMode):
             inherits = len(sizes) == 1 if is_product else result.numel() in sizes
             if result.ndim > 1 and (inherits or self._grows(result)):
                 self._activations.add(result.untyped_storage())
-
-    def _spare(self, tensor: torch.Tensor, count: int) -> None:
-        self._sums["spared_seconds"] += count * self._card.seconds(CAST_BYTES * tensor.numel() * self._growth)
 
     def _as_on_the_card(self, attention: Any) -> Any:
         """A CPU picks its attention kernel by other rules than a GPU, and stock may get another than autoprec."""

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import TorchDispatchMode, nodes_made, running_node
+from autoprec.backends.shards import LocalMode, local
 from autoprec.planning.names import LOSS
 from autoprec.profiling.tracker import Tracker
 from autoprec.replay.record import Record, place_in_replay
-from autoprec.runtime.fp32 import computes, is_sharded
-from autoprec.runtime.tensors import floats, local
+from autoprec.runtime.fp32 import computes
+from autoprec.runtime.tensors import floats
 
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen", "<eval_with")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -38,7 +39,7 @@ class NanSource:
         return f"{what} in {where}" + (f", at {', called from '.join(self.lines)}" if self.lines else "")
 
 
-class NanTracer(TorchDispatchMode, Tracker):
+class NanTracer(LocalMode, Tracker):
     """Follows each value that is not finite back to where it arose, forward and backward.
 
     The first such value of a pass need not be the one that matters: masks are full of them. This syncs for
@@ -57,10 +58,8 @@ class NanTracer(TorchDispatchMode, Tracker):
         found = (self._origins.get(_address(local(tensor))) for tensor in floats(value))
         return next(filter(None, found), None)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
-        output = func(*args, **(kwargs or {}))
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = func(*args, **kwargs)
         if not computes(func):
             return output
         here, inherited = self._here(func), self.of((args, kwargs))

@@ -18,9 +18,9 @@ import torch
 
 from autoprec._compat import torch_private
 from autoprec._compat.patching import intercepted, patched
-from autoprec._compat.torch_private import FunctionNode, TorchDispatchMode, pytree, without_dispatch_modes
+from autoprec._compat.torch_private import FunctionNode, pytree, without_dispatch_modes
+from autoprec.backends.shards import LocalMode
 from autoprec.replay.writes import storage_id
-from autoprec.runtime.fp32 import is_sharded
 from autoprec.runtime.memory import is_out_of_memory
 
 Storage = torch.UntypedStorage
@@ -28,7 +28,7 @@ Storage = torch.UntypedStorage
 _DISPATCHING = ("torch.", "autoprec.", "bitsandbytes.")
 
 
-class Paging(TorchDispatchMode):
+class Paging(LocalMode):
     """When an operation runs out of memory, moves the least recently used tensors out and tries it again.
 
     Only tensors that the pass has made are moved, so nothing of the user's can be lost. A kernel that is launched
@@ -72,13 +72,11 @@ class Paging(TorchDispatchMode):
             for storage in list(self._on_host):
                 _move_in(storage, self._on_host.pop(storage))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = _storages((args, kwargs))
         with self._lock:
             self._fetch(operands)
-            output = self._with_room(lambda: func(*args, **(kwargs or {})), operands)
+            output = self._with_room(lambda: func(*args, **kwargs), operands)
             if not self._in_custom_function:
                 self._resident.update(dict.fromkeys(one for one in _storages(output) if one not in operands))
         return output

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.features import Feature, lacking
+from autoprec.backends.shards import local
 from autoprec.errors import AutoPrecError
 from autoprec.own_errors import raise_if_own
 from autoprec.planning.cost import Costs, Usage
@@ -36,7 +37,7 @@ from autoprec.runtime.memory import is_out_of_memory
 from autoprec.runtime.models import Models
 from autoprec.runtime.ranks import Ranks
 from autoprec.runtime.sizes import Sizes
-from autoprec.runtime.tensors import DTYPES, floats, is_overflow_error, local, to_host
+from autoprec.runtime.tensors import DTYPES, floats, is_overflow_error, to_host
 
 OutputKey = tuple[int, int]
 """One tensor of a call's outputs: its position among them, and their number."""
@@ -192,8 +193,8 @@ class Prober:
     def may_be_precision(self, error: BaseException) -> bool:
         """Whether a wider plan could cure the exception of a 16-bit pass. Only a pass in fp32 can tell for sure."""
         raise_if_own(error)
-        # Under FSDP, a rank that has left its pass early would keep the others waiting.
-        if self.models.sharded:
+        # A rank that has left such a pass early would keep the others waiting.
+        if self.models.backend.calls_need_all_ranks:
             return is_overflow_error(error)
         return isinstance(error, Exception) and not (is_out_of_memory(error) or isinstance(error, AutoPrecError))
 
@@ -232,15 +233,14 @@ class Prober:
 
     def dry_run(self, batch: Batch) -> None:
         """Run `batch` forward under the plan that is in force, and leave no trace of it."""
-        with self._quietly(batch), torch.no_grad() if self.models.sharded else _NOTHING:
+        with self._quietly(batch), torch.no_grad() if self.models.backend.expects_backward else _NOTHING:
             batch.run()
 
     def watch(self, batch: Batch, tracker: Tracker) -> None:
         """Run `batch` forward for `tracker` to see, in fp32, where no precision can be at fault."""
         with self._paging(), self._quietly(batch), self.in_fp32(), InFp32(), tracker.tracking(self.models):
             outputs = batch.run()
-            # FSDP expects the backward pass once the forward pass has built a graph.
-            if self.models.sharded:
+            if self.models.backend.expects_backward:
                 self._backward(batch, outputs, 1.0)
 
     @contextlib.contextmanager
@@ -296,8 +296,8 @@ class Prober:
         )
 
     def _paging(self, offload: bool = False) -> contextlib.AbstractContextManager[None]:
-        """For an fp32 pass on a full device. FSDP frees and refills its tensors' memory by itself."""
-        can_page = not (self.models.sharded or lacking(Feature.RECORDS))
+        """For an fp32 pass on a full device."""
+        can_page = not (self.models.backend.moves_weights or lacking(Feature.RECORDS))
         return Paging().running() if (offload or self.fallbacks.offload) and can_page else _NOTHING
 
     def _traced(
@@ -308,8 +308,8 @@ class Prober:
         own_noise: bool = False,
         fusions: tuple[str, ...] = (),
     ) -> Trace:
-        # FSDP would wait for the backward pass of a graph. Elsewhere the loss may need one, as a penalty does.
-        graph = torch.no_grad() if self.models.sharded else _NOTHING
+        # The loss may need a graph, as a penalty does.
+        graph = torch.no_grad() if self.models.backend.expects_backward else _NOTHING
         trying = self.models.trying(policies, measuring=True, fusions=fusions)
         try:
             with self._quietly(batch, own_noise), trying, trace.tracking(self.models), graph, trace:
@@ -339,9 +339,9 @@ class Prober:
     def _quietly(self, batch: Batch, own_noise: bool = False, is_timed: bool = False) -> Iterator[None]:
         """Nothing that `batch` does in here reaches the run, or compiles. An exception leaves it on every rank."""
         with contextlib.ExitStack() as stack:
-            stack.push(self._reset_fsdp)
+            stack.push(self._after_pass)
             stack.enter_context(failing_together(self.ranks))
-            stack.enter_context(self.models.without_sync())
+            stack.enter_context(self.models.backend.replaying())
             stack.enter_context(
                 self.snapshots.undone() if is_timed else self.snapshots.watched(batch.run, batch.trains)
             )
@@ -357,9 +357,9 @@ class Prober:
             stack.callback(torch.clear_autocast_cache)
             yield
 
-    def _reset_fsdp(self, failure: type[BaseException] | None, *details: Any) -> None:
-        for root in self.models.all if failure else ():
-            getattr(root, "reset_iter_state", bool)()
+    def _after_pass(self, failure: type[BaseException] | None, *details: Any) -> None:
+        if failure:
+            self.models.backend.after_failed_pass(is_real=False)
 
 
 _NOTHING = contextlib.nullcontext()

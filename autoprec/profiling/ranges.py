@@ -14,15 +14,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from autoprec.backends.shards import local
 from autoprec.planning.centred_keys import is_reflected
 from autoprec.planning.profile import INPUT, OUTPUT, ModuleProfile, Profile, Range, Site, Work
 from autoprec.profiling.meter import is_fused_attention, product_flops
 from autoprec.profiling.stats_buffer import StatsBuffer
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.profiling.transforms import unwrapped
-from autoprec.runtime.fp32 import InFp32, computes, is_sharded, run_in_fp32
+from autoprec.runtime.fp32 import InFp32, computes, run_in_fp32
 from autoprec.runtime.linear import linear_kind
-from autoprec.runtime.tensors import HALVES, floats, local
+from autoprec.runtime.tensors import HALVES, floats
 
 
 @dataclasses.dataclass
@@ -57,12 +58,10 @@ class RangeRecorder(InFp32, Tracker):
         # Under `device_map`, each device's backward pass has a thread of its own.
         self._thread = threading.local()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(self._thread, "measuring", False):
-            return func(*args, **(kwargs or {}))
-        output = run_in_fp32(func, args, kwargs or {})
+            return func(*args, **kwargs)
+        output = run_in_fp32(func, args, kwargs)
         if self.in_forward and self.stack and computes(func):
             call = self.stack[-1]
             site = call.site(func)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from autoprec.runtime.tensors import HALVES, local
+from autoprec.backends.shards import can_replace, local
+from autoprec.runtime.tensors import HALVES
 from autoprec.weights.formats import LEAST_LARGE
 
 # Prime, so that a bucket never lines up with a column of a weight matrix.
@@ -46,7 +47,7 @@ class EarlySketch:
     def folding(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             for index, weight in enumerate(self._parameters):
-                if weight.dtype in HALVES and weight.numel() >= LEAST_LARGE and not hasattr(weight, "to_local"):
+                if weight.dtype in HALVES and weight.numel() >= LEAST_LARGE and can_replace(weight):
                     hooks.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._fold, index)))
             yield
 

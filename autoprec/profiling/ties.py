@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import TorchDispatchMode
+from autoprec.backends.shards import LocalMode
 from autoprec.planning.figures import number
 from autoprec.planning.plan import Entry
 from autoprec.planning.policy import Policy
@@ -22,7 +23,6 @@ from autoprec.planning.profile import Profile
 from autoprec.profiling.meter import is_fused_attention
 from autoprec.profiling.probe import Batch, Prober
 from autoprec.profiling.tracker import Call, Tracker
-from autoprec.runtime.fp32 import is_sharded
 from autoprec.runtime.models import Models
 from autoprec.runtime.tensors import to_host
 
@@ -61,7 +61,7 @@ def _callers(names: Collection[str], profile: Profile) -> set[str]:
     return {caller for name in names if (caller := profile[name].caller) is not None and caller in profile}
 
 
-class _Ties(TorchDispatchMode, Tracker):
+class _Ties(LocalMode, Tracker):
     """Watches the attention in the modules that it is given, over one pass."""
 
     def __init__(self, modules: Collection[str]) -> None:
@@ -85,16 +85,14 @@ class _Ties(TorchDispatchMode, Tracker):
     def entered(self, call: Call) -> None:
         self._entered[call.name] = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         watched = self.stack and self.stack[-1].name in self._modules
-        if watched and (scores := _scores(func, args, kwargs or {})) is not None:
+        if watched and (scores := _scores(func, args, kwargs)) is not None:
             leads = -scores.topk(2).values.diff().squeeze(-1).nan_to_num(0.0, neginf=0.0)
             by_head = leads.median(-1).values
             ties = (args[0].shape[-2] * _NEAR / by_head).where(by_head > _HARD, 0.0).sum()
             self._seen.append((list(self._entered), self.stack[-1].name, ties, by_head.max()))
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _scores(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

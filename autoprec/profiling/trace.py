@@ -12,15 +12,16 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import TorchDispatchMode
+from autoprec.backends.shards import LocalMode
 from autoprec.planning.policy import FP16_MAX
 from autoprec.planning.profile import OUTPUT, RAISE, Profile, Site
 from autoprec.profiling.stats_buffer import StatsBuffer
 from autoprec.profiling.tracker import Call, Tracker
-from autoprec.runtime.fp32 import computes, is_sharded
+from autoprec.runtime.fp32 import computes
 from autoprec.runtime.tensors import HALVES, floats, is_overflow_error
 
 
-class Trace(TorchDispatchMode, Tracker):
+class Trace(LocalMode, Tracker):
     """Without a profile, this notes dtypes and changes no value.
 
     With one, it also checks each result and replaces what is not finite, so that a single pass finds
@@ -39,10 +40,7 @@ class Trace(TorchDispatchMode, Tracker):
         # The modules that have been entered and have not returned. After an exception, the last one raised it.
         self._open: list[str] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (self.stack and computes(func)):
             return func(*args, **kwargs)
         site = (self.stack[-1].name, self.stack[-1].site(func))

@@ -19,18 +19,18 @@ from autoprec.runtime.guard import GuardedCall
 class CallReplay:
     """Made just before the real call.
 
-    The script may switch the model between its calls, as `disable_adapter` and `eval()` do. A `thorough` one finds
-    such switches, by saving every attribute. `snapshots` then saves those attributes before each later call. Without
+    The script may switch the model between its calls, as `disable_adapter` and `eval()` do. Such switches are
+    found by saving every attribute. `snapshots` then saves those attributes before each later call. Without
     `snapshots` the model has no state, and nothing here keeps it alive.
     """
 
-    def __init__(self, call: GuardedCall, run: Snapshots, snapshots: Snapshots | None, thorough: bool) -> None:
+    def __init__(self, call: GuardedCall, run: Snapshots, snapshots: Snapshots | None) -> None:
         module = call.module
         self._module, self._device = weakref.ref(module), _device(module)
         self._method = call.guard.method if call.guard.is_method else None
         self._rewind, self._snapshots = run.randomness(), snapshots
         self._restore = snapshots.state() if snapshots else None
-        self._switches = snapshots.every_attribute(module) if thorough and snapshots else []
+        self._switches = snapshots.every_attribute(module) if snapshots else []
         self._frozen = snapshots.frozen() if snapshots else []
         self._read_stores = snapshots.stores() if snapshots else list
         self._stored = self._read_stores()

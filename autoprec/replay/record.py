@@ -20,7 +20,6 @@ from autoprec._compat.torch_private import (
     custom_function_of,
     graph_nodes,
     result_dtypes,
-    version,
     without_dispatch_modes,
 )
 from autoprec.runtime.code import outside_code
@@ -39,16 +38,11 @@ class Result(NamedTuple):
     position: int
 
 
+@dataclasses.dataclass(eq=False)
 class Constant:
-    """A tensor that does not depend on the plan. One that is not copied must stay as it is."""
+    """A copy of a tensor that does not depend on the plan."""
 
-    def __init__(self, tensor: torch.Tensor, copy: bool) -> None:
-        self.tensor = tensor.detach().clone() if copy else tensor
-        self._version = version(self.tensor)
-
-    @property
-    def is_intact(self) -> bool:
-        return version(self.tensor) == self._version
+    tensor: torch.Tensor
 
 
 Source = Result | Constant | torch.Tensor
@@ -132,10 +126,6 @@ class Record:
     @functools.cached_property
     def sizes(self) -> Sizes:
         return largest(node.sizes for node in self.calls)
-
-    @property
-    def is_intact(self) -> bool:
-        return all(source.is_intact for source in self._sources if isinstance(source, Constant))
 
     @property
     def kind(self) -> frozenset[Any]:

@@ -60,15 +60,16 @@ class Recorder:
         self._order = itertools.count()
         self._unsettled: weakref.WeakSet[CallReplay] = weakref.WeakSet()
         # Whether every operation is the loss's. Until then, only those on a model's outputs or on weights are.
-        self._in_loss = self._thorough = False
+        self._in_loss = self._records = False
         self._checks_left = self._idle_calls = 0
 
     @property
     def is_on(self) -> bool:
         return self._mode is not None
 
-    def start(self, thorough: bool, in_loss: bool) -> None:
-        """Record from now on, unless this thread is inside a recorded call. `thorough` spares no copy."""
+    def start(self, records: bool, in_loss: bool) -> None:
+        """See the code from now on, unless this thread is inside a recorded call. Unless it `records`, that code is
+        only held to the plan."""
         if self._mode is None:
             for other in filter(None, [mode.recorder() for mode in function_modes() if isinstance(mode, _Mode)]):
                 other.stop()
@@ -81,7 +82,7 @@ class Recorder:
         if in_loss and not self._in_loss:
             self._checks_left = _CHECKS
             self._forget_calls(lambda node: not node.run.can_run)  # type: ignore[attr-defined]
-        self._thorough, self._in_loss = thorough, self._in_loss or in_loss
+        self._records, self._in_loss = records, self._in_loss or in_loss
 
     def stop(self) -> None:
         """What has no graph becomes a constant. The rest may still go into another loss, as a GAN's samples do."""
@@ -110,24 +111,21 @@ class Recorder:
             for replay in list(self._unsettled):
                 replay.settle()
             self._unsettled.clear()
-            return Record(self._models, self._source(loss, copy=True), self._writes_to([loss]))
+            return Record(self._models, self._source(loss), self._writes_to([loss]))
 
     def call(self, call: GuardedCall, run: Callable[[], Any], snapshots: Snapshots | None) -> Any:
         """Make a model's call through `run`, as one node. `snapshots` cover the state that such calls change."""
-        if self._mode is None or self._mode not in function_modes():
+        if not self._records or self._mode is None or self._mode not in function_modes():
             return call_out(call.module, run)
         self._idle_calls += 1
         if self._idle_calls > _IDLE_CALLS:
             self._forget_constants()
             self._idle_calls = 0
         with outside_code():
-            replay = CallReplay(call, self._snapshots, snapshots, self._thorough)
+            replay = CallReplay(call, self._snapshots, snapshots)
             self._unsettled.add(replay)
             inputs = list(tensors_in(call.inputs, deep=True))
-            node, versions = (
-                self._node(replay, call.guard.method, call.inputs, inputs, True),
-                list(map(version, inputs)),
-            )
+            node, versions = self._node(replay, call.guard.method, call.inputs, inputs), list(map(version, inputs))
             node.module, node.sizes = weakref.ref(call.module), sizes_of(call.module, call.inputs)
             node.follows_run = node.autocast is DTYPES[self._models.precision.fast]
         outputs = call_out(call.module, run)
@@ -150,6 +148,8 @@ class Recorder:
         if not (derived or self._in_loss):
             # It may prepare a target, or have nothing to do with the run. Only an overflow is reason to touch it.
             return self._checked(func, args, kwargs)[0]
+        if not self._records:
+            return self._compute(func, args, kwargs)
         if func is torch.Tensor.register_hook and tracked:
             return self._hook(*args, **kwargs)
         if name in ("requires_grad_", "detach_", "__set__") or _is_collective(func):
@@ -165,7 +165,7 @@ class Recorder:
         made = [one for one in tensors_in(outputs) if _is_continuous(one) and not _is_among(one, inputs)]
         rounds = any(one.dtype in HALVES for one in made) and inputs and (func in CASTS or makes_values(func, kwargs))
         if any(one.requires_grad for one in made) or (made and not _draws(name) and (tracked or rounds)):
-            node = self._node(_Operation(func, rewind), name, (args, kwargs), inputs, self._thorough)
+            node = self._node(_Operation(func, rewind), name, (args, kwargs), inputs)
             self._register(node, inputs, [], outputs)
         return outputs
 
@@ -175,10 +175,10 @@ class Recorder:
         cls: Any = torch_private.custom_function_of(ctx)
         with outside_code():
             # A compiled graph takes only the dtypes that it was compiled for.
-            if cls.__module__.startswith("torch._functorch"):
+            if cls.__module__.startswith("torch._functorch") or not self._records:
                 return forward(*args)
             inputs, rewind = list(tensors_in(args, deep=True)), self._snapshots.randomness()
-            node = self._node(_Operation(cls.apply, rewind), cls.__name__, (args, {}), inputs, self._thorough)
+            node = self._node(_Operation(cls.apply, rewind), cls.__name__, (args, {}), inputs)
             node.as_written, node.grad_enabled, versions = True, grad_enabled, list(map(version, inputs))
             outputs = forward(*args)
             written = [tensor for tensor, old in zip(inputs, versions, strict=True) if version(tensor) != old]
@@ -237,7 +237,7 @@ class Recorder:
             return self._compute(func, args, kwargs)
         name = getattr(func, "__name__", "")
         rewind = self._snapshots.randomness(kwargs.get("generator")) if _draws(name) else None
-        node = self._node(_Operation(func, rewind), name, (args, kwargs), inputs, copy=True)
+        node = self._node(_Operation(func, rewind), name, (args, kwargs), inputs)
         outputs = self._compute(func, args, kwargs)
         self._register(node, inputs, written, outputs)
         return outputs
@@ -256,13 +256,13 @@ class Recorder:
             if changes and args[0].requires_grad:
                 args[0].register_hook(hook)
 
-        self._register(self._node(replay, "register_hook", ((tensor,), {}), [tensor], False), [tensor], [tensor], None)
+        self._register(self._node(replay, "register_hook", ((tensor,), {}), [tensor]), [tensor], [tensor], None)
         return tensor.register_hook(watched)
 
     # Nodes.
 
-    def _node(self, run: Any, name: str, arguments: Any, inputs: list[torch.Tensor], copy: bool) -> Node:
-        sources = [self._source(tensor, copy) for tensor in inputs]
+    def _node(self, run: Any, name: str, arguments: Any, inputs: list[torch.Tensor]) -> Node:
+        sources = list(map(self._source, inputs))
         return Node(
             run,
             name,
@@ -276,12 +276,12 @@ class Recorder:
             as_written=torch_private.in_checkpoint(),
         )
 
-    def _source(self, tensor: torch.Tensor, copy: bool) -> Source:
+    def _source(self, tensor: torch.Tensor) -> Source:
         if (result := self._results.get(tensor)) is not None:
             return result
         if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
             return tensor
-        return Constant(tensor, copy)
+        return Constant(tensor.detach().clone())
 
     def _register(self, node: Node, inputs: list[torch.Tensor], written: list[torch.Tensor], outputs: Any) -> None:
         """From now on the `written` inputs and the new `outputs` come from `node`."""

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from autoprec.backends.choice import backend_of
 from autoprec.replay import generators
 from autoprec.replay.attributes import Attributes, Slot, held_tensors, plain_names
 from autoprec.replay.collected import Collected
@@ -70,8 +71,7 @@ class Snapshots:
         known = set(map(id, self._trainable))
         self._trainable = [w for model in models for w in model.parameters() if w.requires_grad or id(w) in known]
         self._devices = {device for model in models for device in accelerators_of(model)}
-        # FSDP swaps its modules' parameters, and fills and frees their memory, in its own time.
-        self._sharded = any(hasattr(module, "set_requires_gradient_sync") for module in self._modules)
+        self._weights_move = backend_of(self._modules).moves_weights
         # Too large or too many to save without need. Their version counters show if one is written after all.
         self._constants: list[tuple[nn.Module, Slot, torch.Tensor]] = []
         # Their versions and samples before the first real pass, if none was watched.
@@ -208,7 +208,7 @@ class Snapshots:
 
         found = [(one, generators.state_of(one)) for one in generators.reachable(run, self._modules)]
         held = (storage_id(tensor) for attributes in before.values() for _, tensor in attributes.tensors)
-        writes = Writes(set(held) if self._sharded else None)
+        writes = Writes(set(held) if self._weights_move else None)
         randomness, extra = self.randomness(), self._extra() if self._extra else None
         collected = Collected(self._modules)
         observer.listen(meet)
@@ -231,7 +231,7 @@ class Snapshots:
                 extra()
 
     def _names(self, module: nn.Module) -> list[str]:
-        return [name for name in vars(module) if not (self._sharded and name == _PARAMETERS)]
+        return [name for name in vars(module) if not (self._weights_move and name == _PARAMETERS)]
 
     def _of(self, module: nn.Module) -> _Changing:
         return self._changing.setdefault(module, _Changing())

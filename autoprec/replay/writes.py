@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from autoprec._compat.torch_private import TorchDispatchMode, in_backward, is_wrapped
+from autoprec._compat.torch_private import in_backward, is_wrapped
+from autoprec.backends.shards import LocalMode
 from autoprec.replay import generators
-from autoprec.runtime.fp32 import is_sharded
 
 # Batch norm's operators update these, and their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
@@ -32,7 +32,7 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
         tensor.data.copy_(values)
 
 
-class Writes(TorchDispatchMode):
+class Writes(LocalMode):
     """Copies each part of a tensor just before it is first written, and so nothing that stays as it is.
 
     With `only`, it looks after the tensors with these storage ids alone.
@@ -49,10 +49,8 @@ class Writes(TorchDispatchMode):
         self._new: set[int | None] = set()
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
-        kwargs, (watched, makes_tensors) = kwargs or {}, _read_schema(func)
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        watched, makes_tensors = _read_schema(func)
         for position, name in watched:
             value = args[position] if position < len(args) else kwargs.get(name)
             if isinstance(value, torch.Generator):

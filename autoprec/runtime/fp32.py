@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from autoprec._compat.torch_private import TorchDispatchMode, in_backward
+from autoprec._compat.torch_private import in_backward
+from autoprec.backends.shards import LocalMode
 from autoprec.runtime.tensors import HALVES, cast
 
 aten = torch.ops.aten
@@ -43,22 +44,15 @@ def runs_as_written() -> bool:
     return _this_thread.as_written
 
 
-class InFp32(TorchDispatchMode):
+class InFp32(LocalMode):
     """No operation gives a 16-bit result.
 
     This works below autograd, which therefore saves the original weights: each is upcast for one
     operation, in the forward pass and again in the backward pass.
     """
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_sharded(types):
-            return NotImplemented
-        return run_in_fp32(func, args, kwargs or {})
-
-
-def is_sharded(types: Any) -> bool:
-    """Whether a mode should let the operation become local ones first."""
-    return any(hasattr(kind, "to_local") for kind in types)
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return run_in_fp32(func, args, kwargs)
 
 
 @functools.cache

@@ -9,12 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import by_device_and_dtype, graph_nodes, nodes_made, unscale_and_check
-from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.tensors import local
+from autoprec.backends.shards import local
 
 Taken = list[tuple[torch.Tensor, torch.Tensor]]
 """Weights, each with a true (unscaled) gradient that is held apart from it."""
@@ -174,23 +172,6 @@ class Gradients:
         """A backward pass inside `set_aside`, which then leaves nothing in any leaf of `loss`."""
         self._saved += self._admit(loss)
         loss.backward(**kwargs)
-
-    def average(self, ddp: nn.parallel.DistributedDataParallel, ranks: Ranks) -> None:
-        """Average over the ranks the gradients that `ddp` has not seen."""
-        weights = [weight for weight in ddp.parameters() if weight.requires_grad]
-        used = set().union(*ranks.gather({index for index, weight in enumerate(weights) if weight.grad is not None}))
-        if ddp.find_unused_parameters and not ddp.static_graph:
-            # DDP remembers which weights a pass has used until it next averages, and then insists on their gradients.
-            with torch.enable_grad():
-                zero = torch.stack([weight.sum().to(ranks.device, torch.float32) for weight in weights]).sum() * 0
-            ddp.reducer.prepare_for_backward([zero])
-            zero.backward()
-            _take(weight for index, weight in enumerate(weights) if index not in used)
-            return
-        for weight in (weights[index] for index in sorted(used)):
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            ranks.average(weight.grad)
 
     def _all(self) -> list[torch.Tensor]:
         return self.weights + self._guests if self._guests else self.weights

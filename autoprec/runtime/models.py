@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.patching import patched
+from autoprec.backends.base import Backend
+from autoprec.backends.choice import Wrappers
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.planning.names import LOSS, OTHER_MODEL, bare, is_adapter
 from autoprec.planning.plan import ModelId, Plan
@@ -53,7 +54,7 @@ class Models:
         # In the order of arrival. None for a model whose role follows from the optimizers.
         self._given: dict[nn.Module, Role | None] = {}
         self._roles: dict[nn.Module, Role] = {}
-        self.ddp: list[nn.parallel.DistributedDataParallel] = []
+        self._wrappers, self.backend = Wrappers(), Backend()
         # What torch.compile has put around the models.
         self.compiled: list[nn.Module] = []
         self.modules: dict[str, nn.Module] = {}
@@ -81,9 +82,7 @@ class Models:
             )
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise AutoPrecError("the model has lazy modules without weights. Run one forward pass through it first.")
-        for wrapper in (model, getattr(model, "_orig_mod", None)):
-            if isinstance(wrapper, nn.parallel.DistributedDataParallel) and wrapper not in self.ddp:
-                self.ddp.append(wrapper)
+        self._wrappers.add(model)
         self.compiled += [model] if "_orig_mod" in model._modules and model not in self.compiled else []
         self._given.setdefault(unwrap(model), role)
         self._roles.setdefault(unwrap(model), role or Role.AUXILIARY)
@@ -149,7 +148,7 @@ class Models:
 
     def scan(self) -> None:
         """Read the module trees again, which the user may have changed."""
-        self.modules, prefixes = {}, self.prefixes
+        self.modules, prefixes, self.backend = {}, self.prefixes, self._wrappers.backend(self.all)
         for root, prefix in prefixes.items():
             self.modules.update(named_modules(root, prefix))
         self.names = {module: name for name, module in self.modules.items()}
@@ -177,25 +176,6 @@ class Models:
         """Whether plain tensors stand in for some weights, as in `functional_call`."""
         plain = [weight for table in self._weight_tables for weight in table.values() if type(weight) is torch.Tensor]
         return not all(map(is_copy, plain))
-
-    @property
-    def sharded(self) -> bool:
-        return any(hasattr(root, "set_requires_gradient_sync") for root in self.roots)
-
-    def reduce_every_backward(self) -> None:
-        """End FSDP's `no_sync`, under which gradients gather where nothing can check or discard them."""
-        for root in self.roots:
-            getattr(root, "set_requires_gradient_sync", bool)(True)
-
-    @contextlib.contextmanager
-    def without_sync(self) -> Iterator[None]:
-        """DDP neither averages gradients nor broadcasts buffers. Both are for the real pass."""
-        with contextlib.ExitStack() as stack:
-            for wrapper in self.ddp:
-                stack.enter_context(wrapper.no_sync())
-                stack.enter_context(patched(wrapper, "require_forward_param_sync", False))
-            self.reduce_every_backward()
-            yield
 
     def apply(self, policies: Mapping[str, Policy], briefly: bool = False) -> None:
         before, self.policies = self.precision, policies

@@ -20,7 +20,7 @@ from torch import nn
 from autoprec._compat.pickles import old_names_in
 from autoprec._compat.torch_private import has_hooks, is_transformed_or_traced
 from autoprec.planning.policy import Policy
-from autoprec.runtime import casts, fusions, upcast
+from autoprec.runtime import fusions, upcast
 from autoprec.runtime.arguments import WideArguments
 from autoprec.runtime.fused_attention import patched_attention
 from autoprec.runtime.linear import keep_trainable_layout, linear
@@ -66,9 +66,6 @@ class Region(Wrapper):
         if spec.follows_input and args and args[0].dtype is self.module.running_var.dtype:
             return self.call_inner(*args, **kwargs)
         if spec.follows_caller:
-            # A compiler merges repeated casts by itself.
-            if args and not (spec.rewrites or spec.fused or compiling):
-                args = (casts.shared_cast(args[0], DTYPES[spec.policy]), *args[1:])
             return self._call(spec, args, kwargs)
         if spec.entry_point and not compiling:
             _restore(self.inside)
@@ -178,7 +175,6 @@ def install(model: nn.Module, policies: Mapping[nn.Module, Policy], precision: R
     specs = resolve(model, policies, precision)
     for module in model.modules():
         keep_trainable_layout(module)
-        casts.set_round_trips(module, skipped=True)
         _set(module, specs.get(module), briefly)
     for module, spec in specs.items():
         if spec.entry_point:
@@ -211,7 +207,6 @@ def _restore(modules: Iterable[nn.Module]) -> None:
 def remove(model: nn.Module) -> None:
     """Take all that `install` put on `model` off again."""
     for module in model.modules():
-        casts.set_round_trips(module, skipped=False)
         _set(module, None, briefly=False)
 
 

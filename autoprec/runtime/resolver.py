@@ -13,7 +13,6 @@ from autoprec._compat.pickles import Pickled, current_region_fields
 from autoprec.planning.policy import Policy
 from autoprec.planning.remedies import PRODUCTS, REMEDIES, operand_format
 from autoprec.runtime import fusions, upcast
-from autoprec.runtime.casts import sharing_inputs
 from autoprec.runtime.linear import is_quantized, linear_kind
 from autoprec.runtime.rewrites import calls_attention, holds_experts, imports_attention
 from autoprec.runtime.tensors import DTYPES, HALVES
@@ -75,7 +74,7 @@ class RegionSpec(Pickled):
     # Whether all that `rewrites` has to do is choose SDPA's kernel, for which a cheaper patch is enough.
     only_attends: bool = False
     # The module computes in whatever way its caller does, as in stock. The region is only there for its
-    # `rewrites`, or else for a linear layer to share the cast of its input with its neighbours.
+    # `rewrites` or its fusion.
     follows_caller: bool = False
     # For a batch norm in 16 bits, which refuses an input in fp32: it is wide only for an input in another dtype.
     follows_input: bool = False
@@ -160,9 +159,6 @@ class _Resolver:
             self.specs[module] = dataclasses.replace(self.specs.get(module) or self._following(), fused=fused)
         for child in _children(module):
             self.visit(child, operand_format(policy, fast))
-        for layer in sharing_inputs(module) if fast is not Policy.FP32 else ():
-            if layer not in self.specs and has_own_forward(layer):
-                self.specs[layer] = self._following()
 
     def _following(self, **rewriting: Any) -> RegionSpec:
         precision = self.precision

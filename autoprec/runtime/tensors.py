@@ -66,13 +66,6 @@ def floats(value: Any, deep: bool = False) -> Iterator[torch.Tensor]:
             yield tensor
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The stored values: this rank's shard of a sharded tensor, or a sparse tensor's nonzeros."""
-    if tensor.is_sparse:
-        return tensor._values()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def to_host(tensors: Sequence[torch.Tensor]) -> list[float]:
     """The values of one-element tensors, from any devices, in a single transfer."""
     if not tensors:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import can_hook_saved_tensors, is_transformed
+from autoprec.backends.shards import can_replace
 from autoprec.runtime.tensors import HALVES, with_values
 
 Slot = tuple[nn.Module, str]
@@ -27,7 +28,7 @@ def show_in_fp32(slots: Sequence[Slot]) -> Swapped:
     for module, name in slots:
         weight = _weight(module, name)
         # A sharded or offloaded weight only arrives when its own module is called.
-        if weight is not None and weight.dtype in HALVES and not (weight.is_meta or hasattr(weight, "to_local")):
+        if weight is not None and weight.dtype in HALVES and can_replace(weight) and not weight.is_meta:
             copy: Any = _in_fp32(weight)
             if not torch.compiler.is_compiling():
                 setattr(copy, _SOURCE, weight)

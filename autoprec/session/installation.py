@@ -133,8 +133,9 @@ class Installation:
 
     def _check_over(self, in_step: bool) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""
-        self._audit.check_ranks()
         context, gradients, masters = self._context, self._context.gradients, self.masters
+        if context.ranks.size > 1 and (reason := context.models.backend.unsupported):
+            raise context.journal.stop(reason)
         gradients.refresh()
         trainable = [weight for weight in gradients.weights if weight.requires_grad]
         known, halves = self._checked_weights, [id(weight) for weight in trainable if weight.dtype in HALVES]

@@ -7,6 +7,7 @@ follow. So a pass is checked, and if need be recovered, before then.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -90,7 +91,7 @@ class Pass:
         context = self.context
         self.rewind()
         # A record may not go through DDP at all.
-        with context.models.without_sync(), context.models.no_autocast(), torch.enable_grad():
+        with context.models.backend.replaying(), context.models.no_autocast(), torch.enable_grad():
             # The gradient of a weight that an earlier pass has cast would reach FSDP after its reduction.
             torch.clear_autocast_cache()
             if not self.dropped and (loss := self._forward()).requires_grad:
@@ -101,7 +102,7 @@ class Pass:
     def synchronize(self) -> None:
         """After a pass that DDP has not seen."""
         if self.is_synced:
-            self.context.average()
+            self.context.models.backend.average(dataclasses.replace(self.context.ranks, together=True))
 
     def replay(self) -> Reading:
         self.rerun()

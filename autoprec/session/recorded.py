@@ -59,7 +59,7 @@ class RecordedLoss:
             batch = self._finder.repeatable(batch, guarded=True)
         is_tested = is_tested and self._has_all_ranks()
         with outside_code(), context.models.rehearsal(), context.models.no_autocast():
-            context.models.reduce_every_backward()
+            context.models.backend.before_backward()
             if batch:
                 step.repeatable = Pass(context, batch, is_first=not step.has_passes, is_record=True)
                 step.repeatable.take(loss)
@@ -72,7 +72,7 @@ class RecordedLoss:
                 with without_hooks(weights, lambda hook: hook not in changing):
                     self._test(step, record, is_stale, wanted)
         if keeps_graph and was_recorded:
-            code.recorder.start(code.is_thorough, in_loss=True)
+            code.recorder.start(code.records, in_loss=True)
         return bool(batch and batch.shares_graph)
 
     def free(self, loss: torch.Tensor) -> None:
@@ -97,11 +97,12 @@ class RecordedLoss:
     def _can_replay(self, record: Record, kwargs: dict[str, Any], is_tested: bool) -> bool:
         context, code = self._context, self._loss_code
         is_plain = all(value is None or value is False for key, value in kwargs.items() if key != "retain_graph")
-        if not (code.can_record and is_plain and record.is_intact and (is_tested or code.is_faithful)):
+        if not (code.can_record and is_plain and (is_tested or code.is_faithful)):
             return False
         # A replay has to go through the real graph of what the record has not seen. Keeping that costs memory.
-        worth_keeping = (is_tested or context.progress.steps_in_doubt > 0) and not context.models.sharded
-        return not record.unseen or (worth_keeping and record.unseen_can_repeat)
+        worth_keeping = is_tested or context.progress.steps_in_doubt > 0
+        can_keep = not context.models.backend.expects_backward and record.unseen_can_repeat
+        return not record.unseen or (worth_keeping and can_keep)
 
     def _real_backward(self, step: Step, loss: torch.Tensor, is_stale: bool, kwargs: dict[str, Any]) -> bool:
         """`is_stale` if the plan has changed since the forward pass began. Returns that, or True after a replay."""

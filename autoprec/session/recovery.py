@@ -53,7 +53,7 @@ def recover(failed: Pass, reading: Reading) -> Recovery:
 def cure_backward(failed: Pass, error: Exception) -> bool:
     """Whether the pass has been replayed under a plan in which its backward pass no longer raises `error`."""
     # Other ranks would be waiting for this one's gradients.
-    if failed.context.ranks.size > 1 or failed.context.models.ddp:
+    if failed.context.ranks.size > 1 or failed.context.models.backend.replicates:
         return False
     failed.restore()
     if cured := cure_exception(failed.context, failed.batch, error):

@@ -275,7 +275,7 @@ class Session:
         self._models.restore_regions()
         self._begin_pass()
         if by_itself:
-            self._models.reduce_every_backward()
+            self._models.backend.before_backward()
         if verifier.wants(None, batch.sizes):
             self._finder.dry_run(batch, None, context)
             verifier.verify(batch, None)

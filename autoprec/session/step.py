@@ -104,7 +104,7 @@ class Step:
         """`loss`, for a backward pass that makes any earlier verdict void."""
         self._verdict, self.has_passes = None, True
         if self.repeatable:
-            self.repeatable.is_synced = any(one.require_backward_grad_sync for one in self._context.models.ddp)
+            self.repeatable.is_synced = self._context.models.backend.averages_this_pass
         else:
             self._unread.append(loss.detach().sum())
         return self._context.scaled(loss)

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from autoprec._compat.pickles import Pickled
-from autoprec._compat.torch_private import is_joining
 from autoprec.errors import name_some
 from autoprec.own_errors import tolerated
 from autoprec.planning.names import fold, is_adapter
@@ -45,13 +44,6 @@ class Audit:
             self._rebind()
         if self.reach_is_known:
             _warn_of_left_out(self._prober.models, gradients, self._journal)
-
-    def check_ranks(self) -> None:
-        if self._prober.ranks.size > 1 and any(map(is_joining, self._prober.models.ddp)):
-            raise self._journal.stop(
-                "DDP's join() is not supported: all ranks check each step together, and one that has run out of "
-                "batches would not come. Give every rank the same number of steps, as DistributedSampler does."
-            )
 
     def check_reach(
         self, batch: Batch | None, missing: Collection[int] | None = None, is_telling: Callable[[], bool] = lambda: True

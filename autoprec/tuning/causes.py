@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autoprec.backends.shards import local
 from autoprec.errors import name_some
 from autoprec.own_errors import is_own, raise_if_own
 from autoprec.profiling.nan_source import NanSource
@@ -15,7 +16,7 @@ from autoprec.profiling.probe import Batch, Prober
 from autoprec.profiling.tracker import Call, Tracker
 from autoprec.runtime.code import Code
 from autoprec.runtime.models import Models
-from autoprec.runtime.tensors import floats, local, to_host
+from autoprec.runtime.tensors import floats, to_host
 from autoprec.runtime.wrapper import class_forward
 from autoprec.storage.journal import logger
 

@@ -74,7 +74,7 @@ class Context:
     def alone(self) -> Context:
         """For work that the other ranks need not be doing. It may widen this rank's plan, until the next `read`
         that all make together, and must leave the loss scale as it found it."""
-        if self.ranks.size == 1 or self.models.sharded:
+        if self.ranks.size == 1 or self.models.backend.calls_need_all_ranks:
             return self
         ranks = dataclasses.replace(self.ranks, together=False)
         return dataclasses.replace(self, prober=dataclasses.replace(self.prober, ranks=ranks))
@@ -86,12 +86,11 @@ class Context:
 
     def for_batch(self) -> Context:
         """Under DDP's `no_sync`, ranks may run different numbers of batches."""
-        wrappers = self.models.ddp
-        return self.alone() if wrappers and not any(one.require_backward_grad_sync for one in wrappers) else self
+        return self.alone() if self.models.backend.ranks_may_differ else self
 
     def from_replicas(self, value: Any) -> list[Any]:
         """`value` from each rank that holds the same weights as this one. They must all store and round them alike."""
-        return self.ranks.gather(value) if self.models.ddp else [value]
+        return self.ranks.gather(value) if self.models.backend.replicates else [value]
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """`loss`, ready for a backward pass. Gradients that are already there get the same factor."""
@@ -112,11 +111,6 @@ class Context:
         if shared and diverged:
             self.tuner.join(self.prober)
         return Reading(total, passes, overflows > 0, values[0] if sizes else None, means)
-
-    def average(self) -> None:
-        """Do for gradients that were computed outside DDP's sight what it would have done."""
-        for wrapper in self.models.ddp:
-            self.gradients.average(wrapper, dataclasses.replace(self.ranks, together=True))
 
 
 def _total(values: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:

@@ -47,9 +47,7 @@ def cure_exception(context: Context, batch: Batch, error: Exception) -> bool:
     """Whether the plan has been widened for a pass that raises `error` in 16 bits, and not in fp32."""
     if not context.prober.may_be_precision(error):
         return False
-    for wrapper in context.models.ddp:
-        # The pass that raised has had its broadcast of buffers. The other ranks do not expect another.
-        wrapper.require_forward_param_sync = False
+    context.models.backend.after_failed_pass(is_real=True)
     return _Raised(Examination(context.alone(), batch)).recover()
 
 

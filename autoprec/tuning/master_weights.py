@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoprec._compat.patching import patched
-from autoprec._compat.torch_private import rebuild_reducer
+from autoprec.backends.shards import can_replace
 from autoprec.config import AutoPrecConfig
 from autoprec.planning.figures import percent
 from autoprec.planning.policy import Policy
@@ -43,8 +43,6 @@ class MasterWeights:
         self._passes = 0
         # Whether a step has summed more gradients than 16 bits can.
         self._sums_many = False
-        # For each DDP wrapper, the dtypes that its reducer is known to be made for.
-        self._reduced: dict[nn.Module, list[torch.dtype]] = {}
         # The update error, if this step has measured it.
         self._error: float | None = None
 
@@ -75,7 +73,7 @@ class MasterWeights:
         names: dict[Any, str] = {weight: name for name, weight in context.models.named_parameters().items()}
         obstacles = {w: why for one in optimizers if kept and (why := update.obstacle(one)) for w in weights_in(one)}
         reasons = {
-            weight: reason_for_fp32("" if hasattr(weight, "to_local") else names.get(weight, ""), context.config)
+            weight: reason_for_fp32(names.get(weight, "") if can_replace(weight) else "", context.config)
             or obstacles.get(weight)
             or self._obstacle(weight)
             for weight in kept
@@ -88,7 +86,7 @@ class MasterWeights:
         # A run that is resumed sums as it did before.
         self._sums_many |= any(one.gradient is Policy.FP32 is not one.weight for one in context.tuner.plan.storage)
         self._set_gradient_dtypes()
-        self._reconnect()
+        context.models.backend.after_upcasting(upcast_from)
 
     def count_pass(self, is_first: bool) -> None:
         self._passes = 1 if is_first else self._passes + 1
@@ -100,7 +98,7 @@ class MasterWeights:
             return False
         self._sums_many = True
         self._set_gradient_dtypes()
-        if context.models.sharded:
+        if context.models.backend.sums_gradients and not all(map(can_replace, self.kept)):
             context.journal.once(
                 "storage",
                 f"a step sums more than {MOST_SUMMED} batches, and FSDP sums 16-bit weights' gradients in 16 bits, "
@@ -166,32 +164,22 @@ class MasterWeights:
     def _obstacle(self, weight: torch.Tensor) -> str | None:
         """Why the gradient of `weight` cannot be had in 16 bits in this run."""
         context = self._context
-        if weight.dtype is torch.float16 and (context.models.ddp or hasattr(weight, "to_local")):
+        if weight.dtype is torch.float16 and (context.models.backend.replicates or not can_replace(weight)):
             return "DDP and FSDP would keep their gradients in fp16, where small ones are lost"
         if weight.dtype is torch.float16 and context.tuner.plan.dtype is not Policy.FP16:
             return "their fp16 gradients would need a loss scale"
-        if self._sums_many and context.models.ddp:
+        if self._sums_many and context.models.backend.replicates:
             return f"DDP would sum more than {MOST_SUMMED} batches' gradients in 16 bits"
         return None
 
     def _set_gradient_dtypes(self) -> None:
         """Without its loss scale a gradient is below fp16's range, so those of fp16 weights are kept in bf16."""
-        models = self._context.models
-        for weight in () if models.ddp or models.sharded else self._context.gradients.weights:
+        for weight in () if self._context.models.backend.sums_gradients else self._context.gradients.weights:
             if weight.requires_grad and weight.dtype in HALVES:
                 upcasting.set_gradient_dtype(weight, torch.float32 if self._sums_many else torch.bfloat16)
             elif weight.is_leaf and weight.dtype is torch.float32 and weight.grad_dtype in HALVES:
                 # The user has cast it.
                 upcasting.convert(weight, weight.data)
-
-    def _reconnect(self) -> None:
-        """A weight whose dtype changes loses DDP's hook, without a word, and ranks would no longer share gradients."""
-        for wrapper in self._context.models.ddp:
-            weights = list(wrapper.parameters())
-            dtypes = [weight.dtype for weight in weights]
-            if self._reduced.get(wrapper) != dtypes and any(weight in upcast_from for weight in weights):
-                rebuild_reducer(wrapper)
-            self._reduced[wrapper] = dtypes
 
     def _note_figures(self, figures: Figures) -> None:
         context, journal, before = self._context, self._context.journal, self._context.tuner.plan
@@ -215,7 +203,7 @@ class MasterWeights:
 
 def upcast_early(model: nn.Module, optimizers: Iterable[Any], config: AutoPrecConfig, of_all: str = "") -> None:
     """Before a library wraps `model`: upcast what is sure to be, or with a reason `of_all`, every trainable weight."""
-    weights = ((name, weight) for name, weight in model.named_parameters() if not hasattr(weight, "to_local"))
+    weights = ((name, weight) for name, weight in model.named_parameters() if can_replace(weight))
     reasons = {weight: reason_for_fp32(name, config) or of_all for name, weight in weights}
     upcasting.upcast(reasons, list(map(unwrapped, optimizers)))
 

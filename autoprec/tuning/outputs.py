@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from autoprec.backends.shards import local
 from autoprec.own_errors import tolerated
 from autoprec.planning.isolate import isolate
 from autoprec.planning.plan import Entry, Plan, rounding_reason
 from autoprec.planning.policy import Policy
 from autoprec.profiling.probe import Batch, Prober, Reference
-from autoprec.runtime.tensors import HALVES, floats, local, to_host
+from autoprec.runtime.tensors import HALVES, floats, to_host
 from autoprec.tuning.context import Context
 from autoprec.tuning.trials import ISOLATING_TRIALS
 

@@ -89,7 +89,7 @@ class Verifier:
         if sizes and self.is_measured_at_once(sizes):
             return True
         # Under DDP, only one batch of a step is sure to be on every rank.
-        if self._context.models.ddp:
+        if self._context.models.backend.replicates:
             return self.is_due and not self._results
         return self.is_due and not self._results.get(key)
 

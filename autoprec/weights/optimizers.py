@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from autoprec.backends.shards import can_replace
 from autoprec.runtime.tensors import HALVES
 
 # The keys of a state that stock keeps in the weight's dtype. The squares are never negative, and change slowly.
@@ -72,7 +73,7 @@ def halves_in(optimizer: Any) -> dict[torch.Tensor, tuple[int, int]]:
         weight: (number, index)
         for number, group in enumerate(optimizer.param_groups)
         for index, weight in enumerate(group["params"])
-        if weight.dtype in HALVES and (type(weight.data) is torch.Tensor or hasattr(weight, "to_local"))
+        if weight.dtype in HALVES and (type(weight.data) is torch.Tensor or not can_replace(weight))
     }
 
 

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec._compat.patching import intercepted
-from autoprec.runtime.tensors import HALVES, local
+from autoprec.backends.shards import can_replace, laid_out_like, local
+from autoprec.runtime.tensors import HALVES
 from autoprec.weights import formats
 from autoprec.weights.stored import ExtraBits
 
@@ -32,12 +33,7 @@ def as_saved(weight: torch.Tensor, bits: ExtraBits) -> dict[str, Any]:
         low = formats.scattered(high, torch.int16, high)
     else:
         low = with_width(bits.values.to("cpu", copy=True), torch.int16)
-    saved = low.unsqueeze(-1).view(torch.int8)
-    if hasattr(weight, "to_local"):
-        whole = torch.stack([torch.zeros_like(weight, dtype=torch.int8)] * 2, -1)
-        local(whole).copy_(saved)
-        saved = whole
-    return {BITS_KEY: saved, STEPS_KEY: bits.steps}
+    return {BITS_KEY: laid_out_like(weight, low.unsqueeze(-1).view(torch.int8)), STEPS_KEY: bits.steps}
 
 
 def take_saved(state: dict[str, Any]) -> ExtraBits:
@@ -106,5 +102,5 @@ def forget_unrounded(weights: Iterable[torch.Tensor]) -> None:
 
 
 def is_fp32_like(values: Any, weight: torch.Tensor) -> bool:
-    is_plain = type(values) in (torch.Tensor, nn.Parameter) and not (hasattr(weight, "to_local") or weight.is_meta)
+    is_plain = type(values) in (torch.Tensor, nn.Parameter) and can_replace(weight) and not weight.is_meta
     return is_plain and (values.dtype, values.shape) == (torch.float32, weight.shape)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autoprec.runtime.tensors import HALVES, local
+from autoprec.backends.shards import local
+from autoprec.runtime.tensors import HALVES
 from autoprec.weights import formats, optimizers
 from autoprec.weights.optimizers import BLOCK, MOMENTS, QUANTIZED, SQUARES, Family
 

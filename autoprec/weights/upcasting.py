@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoprec.backends.shards import can_replace
 from autoprec.errors import AutoPrecError
 from autoprec.planning.figures import size
 from autoprec.runtime.memory import free_memory
@@ -35,7 +36,7 @@ upcast_from = WeakIdKeyDictionary()
 def upcast(reasons: Mapping[Any, str | None], optimizers: Sequence[Optimizer]) -> None:
     """Upcast the weights that have a reason. That is done in place, which keeps identity, ties and optimizer state."""
     halves = {w: reason for w, reason in reasons.items() if reason and w.dtype in HALVES and w.requires_grad}
-    if sharded := next((reason for weight, reason in halves.items() if hasattr(weight, "to_local")), None):
+    if sharded := next((reason for weight, reason in halves.items() if not can_replace(weight)), None):
         raise AutoPrecError(
             f"trainable parameters were sharded in a 16-bit format, and cannot be upcast afterwards, but {sharded}. "
             "Convert them to fp32 before `fully_shard`."
@@ -75,7 +76,7 @@ def before_loading_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> No
                 high = weight.data.to(upcast_from[weight].dtype)
                 weight.data.copy_(_joined(high, saving.take_saved(state).values))
         return
-    halves = {weight: state for weight, state in pairs if weight.dtype in HALVES and not hasattr(weight, "to_local")}
+    halves = {weight: state for weight, state in pairs if weight.dtype in HALVES and can_replace(weight)}
     # Other optimizers' states are in fp32 beside 16-bit weights too.
     moments = ((one, weight) for weight, state in halves.items() for one in state.values() if weight.ndim)
     has_fp32_moments = family_of(optimizer).state == "bf16" and any(saving.is_fp32_like(*pair) for pair in moments)

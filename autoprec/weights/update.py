@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from autoprec.backends.shards import can_replace
 from autoprec.weights import proof
 from autoprec.weights.bits import BitStore, have_room
 from autoprec.weights.compiled import CompiledAdam
@@ -144,8 +145,7 @@ def attach(optimizer: Optimizer, options: Options | None = None) -> Update:
 def obstacle(optimizer: Any) -> str | None:
     """Why `optimizer` cannot be attached to, if it cannot. This has the update prove itself on the weights' devices."""
     halves, name = halves_in(optimizer), type(optimizer).__name__
-    is_sharded = any(hasattr(weight, "to_local") for weight in halves)
-    if not takes_stand_ins(optimizer) or (is_sharded and not updates_shards(optimizer)):
+    if not (takes_stand_ins(optimizer) and (all(map(can_replace, halves)) or updates_shards(optimizer))):
         return f"{name}, as it is set up, cannot be given fp32 copies of its weights for a step"
     is_new = optimizer not in attached
     if is_new and not family_of(optimizer).separable and not have_room(dict.fromkeys(halves, _WHOLE_STEP_BYTES)):

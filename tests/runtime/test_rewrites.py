@@ -18,7 +18,6 @@ from autoprec.planning.plan import Entry
 from autoprec.runtime.fused_attention import patched_attention
 from autoprec.runtime.models import Models
 from autoprec.runtime.regions import RunPrecision
-from autoprec.runtime.rehearsal import rehearsal
 from benchmarks.instruments import gradient_error, gradients
 from benchmarks.kernels import tracing
 
@@ -182,34 +181,19 @@ def test_the_share_counts_a_product_that_the_model_keeps_in_fp32():
 WIDE = {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 1}
 HEALTHY = {
     "lora": lambda: cases.lora(cases.causal().half()),
+    "dora": lambda: cases.lora(cases.causal().half(), use_dora=True),
     "full": lambda: cases.causal(**WIDE),
     "lora-over-fp32": lambda: cases.lora(cases.causal(**WIDE, num_key_value_heads=1)),
 }
 
 
 @pytest.mark.parametrize("case", HEALTHY)
-def test_fewer_casts_give_stocks_gradients_bit_for_bit(case, device):
+def test_an_empty_plan_gives_stocks_gradients_bit_for_bit(case, device):
     model = HEALTHY[case]().to(device).train()
     # On a T4, stock would run grouped queries in another attention kernel.
-    with tracing(model.parameters()) as stock, patched_attention:
+    with patched_attention:
         expected = stock_gradients(model, BATCH)
     engine = engine_for(model, plan=plan_for(model, {}))
-    # The first step also reads the weights' ranges.
-    _, (trace, found) = (traced_step(model, engine) for _ in range(2))
-    assert all(torch.equal(found[name], expected[name]) for name in expected)
-    # A copy to the host has the same name, and is no cast.
-    casts = [sum(kernel.name == "_to_copy" and not kernel.syncs for kernel in one.kernels) for one in (trace, stock)]
-    assert casts[0] <= casts[1] - 3
-    assert trace.saved_bytes < stock.saved_bytes
-
-
-@pytest.mark.parametrize("changes", [{"lora_dropout": 0.1}, {"use_dora": True}], ids=["dropout", "dora"])
-def test_a_cast_that_matters_stays(changes):
-    model = cases.lora(cases.causal().half(), **changes).train()
-    torch.manual_seed(2)
-    expected = stock_gradients(model, BATCH)
-    engine = engine_for(model, plan=plan_for(model, {}))
-    torch.manual_seed(2)
     engine.backward(lambda: loss_of(model, BATCH))
     assert all(torch.equal(gradient, expected[name]) for name, gradient in gradients(model).items())
 
@@ -222,23 +206,6 @@ def test_a_lora_layer_still_works_outside_autocast_and_nothing_stays_on_it():
     assert torch.equal(pickle.loads(pickle.dumps(layer))(inputs), expected)
     engine.remove()
     assert set(vars(layer)) == attributes
-
-
-def test_a_shared_cast_notices_a_change_in_place():
-    class Changing(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.second = nn.Linear(256, 4), nn.Linear(256, 4)
-
-        def forward(self, inputs):
-            hidden = inputs + 1
-            return self.first(hidden) + self.second(hidden.mul_(3))
-
-    model, inputs = Changing(), torch.randn(2, 256, requires_grad=True)
-    with rehearsal("cpu", torch.float16), torch.autocast("cpu", torch.float16):
-        expected = model(inputs)
-    engine_for(model)
-    assert torch.equal(model(inputs), expected)
 
 
 class Filling(nn.Module):

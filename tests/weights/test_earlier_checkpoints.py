@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 import autoprec
-from autoprec.runtime.tensors import local
+from autoprec.backends.shards import local
 from autoprec.weights import formats, update
 
 SAMPLES = Path(__file__).parents[1] / "samples/v3"

@@ -13,6 +13,7 @@ import torch
 
 from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import version
+from autoprec.backends.choice import backend_of
 from autoprec.calls.auxiliary.guard import AuxiliaryGuard
 from autoprec.calls.checked_call import CheckedCall, for_measuring
 from autoprec.profiling.probe import Batch
@@ -34,8 +35,7 @@ class AuxiliaryCall(CheckedCall):
     """It is judged by the outputs of the model's modules, since a method may hand back an object or integers."""
 
     def __init__(self, context: Context, guard: AuxiliaryGuard, call: GuardedCall) -> None:
-        # Other ranks need not be making this call, unless the weights are sharded.
-        ranks = Ranks(context.ranks.device, together=hasattr(guard.model.root, "set_requires_gradient_sync"))
+        ranks = Ranks(context.ranks.device, together=backend_of([guard.model.root]).calls_need_all_ranks)
         prober = dataclasses.replace(context.prober, snapshots=guard.model.snapshots, ranks=ranks)
         context = dataclasses.replace(context, prober=prober)
         super().__init__(context, Batch(self._measured_pass), torch.is_grad_enabled(), set())

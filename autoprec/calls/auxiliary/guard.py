@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import in_backward
+from autoprec.backends.shards import local
 from autoprec.replay.snapshot import Snapshots
 from autoprec.runtime.auxiliary import AuxiliaryModel, CopiedGuard
 from autoprec.runtime.code import autocast_dtype
 from autoprec.runtime.guard import CallGuard, GuardedCall, Handler, inside, this_thread
 from autoprec.runtime.resolver import RunPrecision
-from autoprec.runtime.tensors import cast, floats, local
+from autoprec.runtime.tensors import cast, floats
 from autoprec.runtime.trees import is_entry_point, unwrap
 from autoprec.runtime.wrapper import Wrapper
 

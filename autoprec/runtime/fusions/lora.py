@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import applied, lean
-from autoprec.runtime.casts import shared_cast
 from autoprec.runtime.fusions.probing import is_watched, needs_plain_backward
 from autoprec.runtime.linear import linear_kind, weight_of
 from autoprec.runtime.wrapper import class_forward, has_own_forward, home_of
@@ -63,7 +62,7 @@ def run(region: Any, form: tuple[str], dtype: torch.dtype, /, *args: Any, **kwar
     is_near = inputs.device == down_weight.device == weight.device
     if not is_near or inputs.is_nested or inputs.ndim < 2 or not inputs.numel():
         return region.call_inner(*args)
-    narrow = inputs if inputs.dtype is dtype else shared_cast(inputs, dtype).to(dtype)
+    narrow = inputs if inputs.dtype is dtype else inputs.to(dtype)
     matrix = weight if form[0] == "dense" else weight_of(base, form[0])
     settings = base, matrix, scale, rate, region.spec.precision.measuring
     result = applied(_Lora, narrow, down_weight, up_weight, settings)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoprec._compat.torch_private import without_autocast
+from autoprec.backends.shards import can_replace
 from autoprec.runtime.fusions.probing import by_settings, names_read, operations_of
 from autoprec.runtime.tensors import HALVES
 
@@ -61,7 +62,7 @@ def run(region: Any, form: tuple[Any, ...], dtype: torch.dtype, /, *args: Any, *
         return region.call_inner(*args, **kwargs)
     weight = module._parameters[name]
     pair, shape = (inputs.dtype, weight.dtype), weight.shape
-    if pair not in dtypes or inputs.shape[-1:] != shape or not inputs.numel() or hasattr(weight, "to_local"):
+    if pair not in dtypes or inputs.shape[-1:] != shape or not inputs.numel() or not can_replace(weight):
         return region.call_inner(*args)
     result = dtypes[pair]
     common = torch.promote_types(inputs.dtype, result)

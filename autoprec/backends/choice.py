@@ -1,0 +1,42 @@
+"""Telling a run's backend from its models and the wrappers around them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from autoprec.backends.base import Backend
+from autoprec.backends.ddp import Ddp
+from autoprec.backends.fsdp2 import Fsdp2, is_fully_sharded
+
+
+class Wrappers:
+    """Those of a run's models that a backend has to know of."""
+
+    def __init__(self) -> None:
+        self._ddp: dict[DistributedDataParallel, list[torch.dtype]] = {}
+
+    def add(self, model: nn.Module) -> None:
+        for wrapper in (model, getattr(model, "_orig_mod", None)):
+            if isinstance(wrapper, DistributedDataParallel):
+                self._ddp.setdefault(wrapper, [])
+
+    def backend(self, models: Iterable[nn.Module]) -> Backend:
+        if not (sharded := list(filter(is_fully_sharded, models))):
+            return Ddp(self._ddp) if self._ddp else Backend()
+        return _DdpBesideFsdp2(self._ddp, sharded) if self._ddp else Fsdp2(sharded)
+
+
+def backend_of(modules: Iterable[nn.Module]) -> Backend:
+    """For modules by themselves, whatever run they are part of."""
+    return Wrappers().backend(modules)
+
+
+class _DdpBesideFsdp2(Ddp, Fsdp2):
+    """As for a student under DDP with a sharded teacher."""
+
+    def __init__(self, wrappers: dict[DistributedDataParallel, list[torch.dtype]], roots: list[nn.Module]) -> None:
+        self._wrappers, self._roots = wrappers, roots
