@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from autoprec._compat.pickles import register_old_modules
 
 if TYPE_CHECKING:
-    from autoprec.config import AutoPrecConfig
+    from autoprec.core.config import AutoPrecConfig
+    from autoprec.core.plan.plan import Plan
+    from autoprec.core.plan.policy import Policy
     from autoprec.errors import AutoPrecError
-    from autoprec.integrations.accelerate.accelerator import AutoPrecAccelerator, AutoPrecPlugin
-    from autoprec.integrations.launch.activation import disable, enable
-    from autoprec.integrations.lightning import AutoPrecPrecision
-    from autoprec.integrations.protect.protection import protect
-    from autoprec.integrations.pytorch import AutoPrec
-    from autoprec.integrations.transformers.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
-    from autoprec.planning.plan import Plan
-    from autoprec.planning.policy import Policy
-    from autoprec.reporting.notebook import report
+    from autoprec.frontends.accelerate.accelerator import AutoPrecAccelerator, AutoPrecPlugin
+    from autoprec.frontends.launch.activation import disable, enable
+    from autoprec.frontends.lightning import AutoPrecPrecision
+    from autoprec.frontends.protect.protection import protect
+    from autoprec.frontends.pytorch import AutoPrec
+    from autoprec.frontends.transformers.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
+    from autoprec.tools.reporting.notebook import report
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,21 +41,21 @@ __all__ = [
 
 # Names load on first use, so that `autoprec --help` does not wait for torch.
 _HOMES = {
-    "AutoPrec": "integrations.pytorch",
-    "AutoPrecAccelerator": "integrations.accelerate.accelerator",
-    "AutoPrecConfig": "config",
+    "AutoPrec": "frontends.pytorch",
+    "AutoPrecAccelerator": "frontends.accelerate.accelerator",
+    "AutoPrecConfig": "core.config",
     "AutoPrecError": "errors",
-    "AutoPrecPlugin": "integrations.accelerate.accelerator",
-    "AutoPrecPrecision": "integrations.lightning",
-    "AutoPrecSeq2SeqTrainer": "integrations.transformers.trainer",
-    "AutoPrecTrainer": "integrations.transformers.trainer",
-    "Plan": "planning.plan",
-    "Policy": "planning.policy",
-    "protect": "integrations.protect.protection",
-    "report": "reporting.notebook",
-    "disable": "integrations.launch.activation",
-    "enable": "integrations.launch.activation",
-    "with_autoprec": "integrations.transformers.trainer",
+    "AutoPrecPlugin": "frontends.accelerate.accelerator",
+    "AutoPrecPrecision": "frontends.lightning",
+    "AutoPrecSeq2SeqTrainer": "frontends.transformers.trainer",
+    "AutoPrecTrainer": "frontends.transformers.trainer",
+    "Plan": "core.plan.plan",
+    "Policy": "core.plan.policy",
+    "protect": "frontends.protect.protection",
+    "report": "tools.reporting.notebook",
+    "disable": "frontends.launch.activation",
+    "enable": "frontends.launch.activation",
+    "with_autoprec": "frontends.transformers.trainer",
 }
 
 register_old_modules()

@@ -2,7 +2,7 @@
 
 import sys
 
-from autoprec.cli import main
+from autoprec.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

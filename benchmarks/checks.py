@@ -8,8 +8,8 @@ from unittest import mock
 
 import torch
 
-from autoprec.planning import schedule
-from autoprec.profiling import sketch, stats_buffer
+from autoprec.precision.planning import schedule
+from autoprec.precision.profiling import sketch, stats_buffer
 from benchmarks import methods, output
 from benchmarks.estimate import A100, T4, at_full_size
 from benchmarks.kernels import Trace
@@ -37,12 +37,12 @@ def sentence(workload: Workload, device: str) -> str:
     interval = state["progress"]["next_check"]
     steady, watched, checked = (
         at_full_size(functools.partial(step_number, steps), workload.length)
-        for steps in (1, schedule.WATCH_EVERY - 1, interval)
+        for steps in (1, schedule.DRIFT_EVERY - 1, interval)
     )
     parts = []
     for card in (T4, A100):
         watch, check = (card.seconds(trace) / card.seconds(steady) - 1 for trace in (watched, checked))
-        share = watch / schedule.WATCH_EVERY + check / interval
+        share = watch / schedule.DRIFT_EVERY + check / interval
         parts.append(f"{card.name} {share:.1%} (a check takes {check:.1f} steps, and watching {watch:.2f})")
     return f"{workload}: a check every {interval} steps; {', '.join(parts)}"
 

@@ -12,7 +12,7 @@ import transformers as tf
 from accelerate.state import AcceleratorState
 
 from autoprec import AutoPrecTrainer
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks.workloads import encode
 
 HELD_OUT = 48

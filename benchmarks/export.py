@@ -20,10 +20,10 @@ import torch
 import transformers as tf
 from torch import nn
 
-from autoprec.export.exporter import export_model
-from autoprec.export.folding import Refusal
-from autoprec.export.job import run_export
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
+from autoprec.tools.export.exporter import export_model
+from autoprec.tools.export.folding import Refusal
+from autoprec.tools.export.job import run_export
 from benchmarks.architectures import TINY, build, plant
 from benchmarks.workloads import Batch
 

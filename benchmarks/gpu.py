@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec.hardware import Hardware
+from autoprec.core.hardware import Hardware
 from autoprec.weights import update
 from benchmarks import host, llama_steps, output, planted, setups
 from benchmarks.estimate import T4, TOKENS, Card, card_named

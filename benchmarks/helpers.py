@@ -15,7 +15,7 @@ import transformers as tf
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks.estimate import A100, T4, at_full_size
 from benchmarks.instruments import gradient_error, gradients
 from benchmarks.kernels import Trace, tracing

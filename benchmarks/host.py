@@ -38,7 +38,7 @@ def host_time(device: str, rounds: int) -> dict[str, Any]:
     clock = time.process_time if device == "cpu" else time.perf_counter
     seconds: dict[Any, list[float]] = {method: [] for method in pair}
     # The rehearsal's kernels are Python. A GPU runs none of them, and they would pad both sides of the ratio.
-    with mock.patch("autoprec.runtime.rehearsal._holding", contextlib.nullcontext):
+    with mock.patch("autoprec.precision.cpu_emulation.rehearsal._holding", contextlib.nullcontext):
         for index in range(-methods.WARMUP - 1, rounds):
             for method in pair if index % 2 else reversed(pair):
                 start = clock()

@@ -82,7 +82,7 @@ def _worker(front_end: str, dtype: str, enabled: bool, steps: int, pipe: Connect
 
     logging.getLogger("autoprec").setLevel(logging.ERROR)
     # The rehearsal's kernels are Python. A GPU runs none of them.
-    with mock.patch("autoprec.runtime.rehearsal._holding", contextlib.nullcontext):
+    with mock.patch("autoprec.precision.cpu_emulation.rehearsal._holding", contextlib.nullcontext):
         FRONT_ENDS[front_end](dtype, enabled, steps, lap)
 
 

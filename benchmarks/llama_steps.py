@@ -20,7 +20,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from autoprec.weights import compiled, measuring
 from benchmarks import output
 from benchmarks.estimate import A100, T4, TOKENS, Card, extrapolated
@@ -166,7 +166,7 @@ def _method(name: str, model: nn.Module, optimizer: Any, device: str) -> Iterato
     settings = {"dtype": "bf16", "warmup_steps": 1, "verify_every": None, "fuse": name == "autoprec"}
     engine = AutoPrec(model, optimizer, settings)
     # A steady step, in which no update is measured.
-    with mock.patch("autoprec.runtime.backward_code._note"), mock.patch.object(measuring, "_picked", return_value=[]):
+    with mock.patch("autoprec.precision.backward_code._note"), mock.patch.object(measuring, "_picked", return_value=[]):
         yield lambda batch: engine.backward(lambda: model(**batch).loss), own_update
     engine.remove()
 

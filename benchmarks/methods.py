@@ -12,7 +12,7 @@ from torch import nn
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from autoprec import AutoPrec
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks.workloads import Batch, Workload
 
 NAMES = ("fp32", "stock fp16", "stock bf16", "stock, k-bit preparation", "DebugUnderflowOverflow", "autoprec")

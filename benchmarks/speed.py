@@ -38,8 +38,8 @@ def traced(method: Method, batch: Batch) -> Trace:
     """A forward and a backward pass, and the unscaling and checking of their gradients."""
     with (
         # The plan stays as it is: neither the tracer's own autograd function nor a longer row starts a check.
-        mock.patch("autoprec.runtime.backward_code._note"),
-        mock.patch("autoprec.tuning.verifier.is_much_longer", return_value=False),
+        mock.patch("autoprec.precision.backward_code._note"),
+        mock.patch("autoprec.precision.tuning.verifier.is_much_longer", return_value=False),
     ):
         with tracing([*method.model.parameters(), *method.model.buffers()], isinstance(method, Auto)) as trace:
             method.backward(batch)

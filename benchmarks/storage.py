@@ -19,7 +19,7 @@ import transformers as tf
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks import output
 from benchmarks.instruments import PeakBytes
 from benchmarks.workloads import SAMPLE, read_pairs

@@ -19,7 +19,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from autoprec import AutoPrec
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks import diffusion
 from benchmarks.architectures import PRETRAINED, TINY, Architecture, build, is_product, plant
 from benchmarks.diffusion import DIFFUSION

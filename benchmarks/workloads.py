@@ -13,7 +13,7 @@ import transformers as tf
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from autoprec.data.examples import read_examples
+from autoprec.tools.data.examples import read_examples
 
 Batch = dict[str, torch.Tensor]
 RANDOM = "random-llama"

@@ -8,8 +8,8 @@ from pathlib import Path
 import datasets
 import pytest
 
-from autoprec.cli import main
-from autoprec.recipe.bundled import RECIPES
+from autoprec.tools.cli import main
+from autoprec.tools.recipe.bundled import RECIPES
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"

@@ -17,8 +17,6 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from huggingface_hub import constants, hf_hub_download
 
-from autoprec.session.session import sessions
-
 # On a GPU, `from_pretrained` would fetch kernels from the Hub. It still resets each `forward`, as it does on a CPU.
 if torch.cuda.is_available():
     os.environ["DISABLE_KERNEL_MAPPING"] = "1"
@@ -76,10 +74,6 @@ def device(request):
 def fresh_state():
     torch.manual_seed(0)
     yield
-    # A run that a test leaves unfinished would take the next test's models for its helpers.
-    for session in sessions():
-        session._finder.finish()
-        session._loss_code.forget()
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
 

@@ -3,7 +3,7 @@
 import tokenizers
 import transformers
 
-from autoprec.cli import main
+from autoprec.tools.cli import main
 
 
 def letter_tokenizer(mask_token="<mask>", **options):

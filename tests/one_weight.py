@@ -35,7 +35,7 @@ class Training:
         self.weight = torch.nn.Parameter(laid_out(values) if laid_out else values)
         self.optimizer, self.done, self.said = make([self.weight]), 0, []
         if method == "autoprec":
-            assert update.obstacle(self.optimizer) is None
+            assert update.why_unsupported(self.optimizer) is None
             update.attach(self.optimizer, Options(say=lambda text, level: self.said.append(text), **options))
 
     @property

@@ -14,8 +14,8 @@ from torch import nn
 
 import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, with_autoprec
-from autoprec.integrations.pytorch import engine_over
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.frontends.pytorch import engine_over
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from autoprec.session.session import Session
 from benchmarks.instruments import gradient_error, gradients
 
@@ -184,7 +184,7 @@ def under_autocast(step, folder, outside=False):
         sessions.append(Session(*args, folder=folder, **kwargs))
         return sessions[-1]
 
-    with mock.patch("autoprec.integrations.autocast.loop.Session", with_folder):
+    with mock.patch("autoprec.frontends.autocast.loop.Session", with_folder):
         autoprec.enable(step.config)
         try:
             optimizer, scaler = step.new_optimizer(), torch.amp.GradScaler("cpu")

@@ -17,15 +17,15 @@ import transformers as tf
 from accelerate.state import AcceleratorState
 
 from autoprec import AutoPrec, AutoPrecTrainer
-from autoprec.planning.policy import Policy
-from autoprec.profiling.probe import Batch, Prober
-from autoprec.profiling.sketch import sketch
-from autoprec.replay.snapshot import Snapshots
-from autoprec.runtime.gradients import Gradients
-from autoprec.runtime.models import Models
-from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.regions import RunPrecision
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.core.plan.policy import Policy
+from autoprec.core.ranks import Ranks
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
+from autoprec.precision.gradients import Gradients
+from autoprec.precision.profiling.probe import Batch, Prober
+from autoprec.precision.profiling.sketch import sketch
+from autoprec.precision.regions.models import Models
+from autoprec.precision.regions.resolver import RunPrecision
+from autoprec.precision.snapshots.snapshot import Snapshots
 from benchmarks.instruments import exact_attention, gradient_error, gradients
 
 
@@ -101,7 +101,7 @@ def reference_error(model, batch, exact):
         )
         return sketch(weights, device)
 
-    with mock.patch("autoprec.profiling.probe.sketch", keep):
+    with mock.patch("autoprec.precision.profiling.probe.sketch", keep):
         assert not prober.reference(Batch(lambda: loss_of(model, batch))).unverified
     models.remove()
     return gradient_error(found, exact)

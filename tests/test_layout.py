@@ -8,18 +8,22 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from autoprec import AutoPrecConfig
+from autoprec._compat.patching import patched
+from autoprec.precision.tuning.tuner import Tuner
 from autoprec.session.session import Session
 
 ROOT = Path(__file__).parent.parent
-LAYERS = (
-    "__main__ cli merge export doctor recipe data integrations reporting session calls tuning storage profiling replay"
-    " weights runtime planning hardware config files decoding console own_errors _compat errors"
-)
+LAYERS = """__main__ tools.cli tools.merge tools.export tools.doctor tools.inspection tools.recipe tools.data
+    tools.reporting tools frontends session capture persistence precision.tuning precision.profiling precision.snapshots
+    precision.regions precision.cpu_emulation precision.planning precision speedups weights backends core _compat
+    errors"""
 FACADE = """add add_auxiliary add_optimizer start guard finish release remove computing user_code forward backward call
     infer check update close_step state plan config scaler journal status"""
 UPSTREAM = {"transformers", "accelerate", "peft", "trl", "datasets"}
+SOURCES = sorted(set((ROOT / "autoprec").rglob("*.py")) - {ROOT / "autoprec/__init__.py"})
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -31,16 +35,45 @@ def imports(path):
             yield node.module
 
 
+def layer_of(name):
+    return next(layer for layer in LAYERS.split() if f"{name}.".startswith(f"autoprec.{layer}."))
+
+
+def layers_imported_by(folder):
+    names = (name for path in (ROOT / "autoprec" / folder).rglob("*.py") for name in imports(path))
+    return {layer_of(name).partition(".")[0] for name in names if name.startswith("autoprec.")} - {folder}
+
+
 def test_imports_point_down_the_layers():
-    order, wrong = LAYERS.split(), []
-    for path in set((ROOT / "autoprec").rglob("*.py")) - {ROOT / "autoprec/__init__.py"}:
-        own = order.index(path.relative_to(ROOT / "autoprec").parts[0].removesuffix(".py"))
+    wrong = []
+    for path in SOURCES:
+        own = LAYERS.split().index(layer_of(".".join(path.relative_to(ROOT).with_suffix("").parts)))
         for name in imports(path):
-            package, layer = [*name.split("."), "cli"][:2]
-            upward = package == "autoprec" and order.index(layer) < own
-            if upward or (package in UPSTREAM and own > order.index("integrations")):
+            upward = name.startswith("autoprec.") and LAYERS.split().index(layer_of(name)) < own
+            if upward or (name.partition(".")[0] in UPSTREAM and own > LAYERS.split().index("frontends")):
                 wrong.append((path.name, name))
     assert wrong == []
+
+
+@pytest.mark.parametrize("folder", ["weights", "speedups"])
+def test_a_capability_knows_no_session_and_no_other_capability(folder):
+    assert layers_imported_by(folder) <= {"backends", "core", "_compat", "errors"}
+
+
+def test_only_the_backends_know_the_insides_of_ddp_and_fsdp():
+    insides = r"to_local|DTensor|set_requires_gradient_sync|reset_iter_state|require_\w+_sync|\.reducer"
+    knowing = {path.parent.name for path in SOURCES if re.search(insides, path.read_text())}
+    assert knowing == {"backends", "_compat"}
+
+
+def test_only_the_tuner_changes_the_plan():
+    assert Tuner.plan.fset is None
+    assert [path.name for path in SOURCES if re.search(r"\._plan = ", path.read_text())] == ["tuner.py"]
+
+
+def test_a_patch_that_the_table_lacks_is_refused():
+    with pytest.raises(AssertionError, match="relu is not in PATCHES"):
+        patched(torch, "relu", None)
 
 
 def test_no_imports_go_in_a_circle():
@@ -60,9 +93,11 @@ def test_front_ends_reach_a_run_only_through_the_facade():
     public = {name for name in vars(Session) if not name.startswith("_")}
     assert public <= set(FACADE.split())
     used, imported = set(), set()
-    for path in (ROOT / "autoprec/integrations").rglob("*.py"):
+    for path in (ROOT / "autoprec/frontends").rglob("*.py"):
         used.update(re.findall(r"session(?:\(\))?\.(\w+)", code_of(path)))
-        imported.update(name for name in imports(path) if re.match(r"autoprec\.(session|calls|tuning|profiling)", name))
+        imported.update(
+            name for name in imports(path) if re.match(r"autoprec\.(session|capture|precision|speedups)", name)
+        )
     assert used - {"setter"} <= set(FACADE.split())
     assert imported == {"autoprec.session.session"}
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from autoprec._compat.patches import check_listed
 
 _INHERITED = object()
 _lock = threading.RLock()
@@ -23,6 +26,8 @@ class patched:
 
     def __init__(self, owner: Any, name: str, value: Any) -> None:
         self._owner, self._name, self._value = owner, name, value
+        if isinstance(owner, type | types.ModuleType):
+            check_listed(name)
 
     def __enter__(self) -> None:
         owner, name = self._owner, self._name
@@ -95,6 +100,7 @@ def patched_if_there(owner: Any, name: str, value: Any) -> contextlib.AbstractCo
 @contextlib.contextmanager
 def added(owner: type, name: str, value: Any) -> Iterator[None]:
     """Gives the class `owner` an attribute that it does not have."""
+    check_listed(name)
     setattr(owner, name, value)
     yield
     delattr(owner, name)

@@ -5,49 +5,47 @@ A pickle names only `restore`, with a version and the part's kind, so the classe
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 VERSION = 1
 _KINDS = {
-    "policy": "planning.policy:Policy",
-    "wrapper": "runtime.wrapper:Wrapper",
-    "region": "runtime.regions:Region",
-    "region spec": "runtime.resolver:RegionSpec",
-    "run precision": "runtime.resolver:RunPrecision",
-    "skipped cast": "runtime.wrapper:Wrapper",
-    "auxiliary guard": "runtime.auxiliary:CopiedGuard",
-    "gradient source": "tuning.audit:_GradientSource",
-    "plan saver": "storage.plan_saving:PlanSaver",
-    "saved plan": "storage.plan_saving:_SavedPlan",
+    "policy": "core.plan.policy:Policy",
+    "wrapper": "core.wrapper:Wrapper",
+    "region": "precision.regions.regions:Region",
+    "region spec": "precision.regions.resolver:RegionSpec",
+    "run precision": "precision.regions.resolver:RunPrecision",
+    "skipped cast": "core.wrapper:Wrapper",
+    "auxiliary guard": "precision.regions.auxiliary:CopiedGuard",
+    "gradient source": "precision.tuning.audit:_GradientSource",
+    "plan saver": "persistence.plan_saving:PlanSaver",
+    "saved plan": "persistence.plan_saving:_SavedPlan",
     "merger": "weights.merging:Merger",
     "unmerger": "weights.merging:Unmerger",
-    "protection": "integrations.protect.protection:Protection",
-    "protected guard": "integrations.protect.guards:ProtectedGuard",
-    "move hook": "integrations.protect.guards:MoveHook",
-    "cpu norm": "integrations.protect.guards:CpuNorm",
+    "protection": "frontends.protect.protection:Protection",
+    "protected guard": "frontends.protect.guards:ProtectedGuard",
+    "move hook": "frontends.protect.guards:MoveHook",
+    "cpu norm": "frontends.protect.guards:CpuNorm",
 }
-# The first two releases named each class by its path. For each such module, the names that it no longer has.
-_MOVED = {
-    "guard": {},
-    "guard.audit": {"_require_gradient": "tuning.audit:_require_gradient"},
-    "runtime.regions": {"Setting": "runtime.resolver:RunPrecision", "Spec": "runtime.resolver:RegionSpec"},
-    "runtime.casts": {"_NoRoundTrip": "runtime.wrapper:Wrapper"},
-    "runtime.helpers": {"CopiedDoor": "runtime.auxiliary:CopiedGuard"},
-    "session.audit": {"_require_gradient": "tuning.audit:_require_gradient"},
-    "session.shipping": {"PlanSaver": "storage.plan_saving:PlanSaver", "_SavedPlan": "storage.plan_saving:_SavedPlan"},
-    "integrations.protection": {"Protection": "integrations.protect.protection:Protection"},
-    "integrations.protected_calls": {
-        "CallEntrance": "integrations.protect.guards:ProtectedGuard",
-        "PartEntrance": "integrations.protect.guards:ProtectedGuard",
-        "GenerateEntrance": "integrations.protect.guards:ProtectedGuard",
-        "MoveWatch": "integrations.protect.guards:MoveHook",
-        "CpuNorm": "integrations.protect.guards:CpuNorm",
-    },
+# Earlier releases named a class by its path: the first two on models, and all three in a plan or a config by itself.
+_OLD_MODULES = """config guard guard.audit integrations integrations.protected_calls integrations.protection planning
+    planning.fusions planning.plan planning.policy planning.weight_storage runtime runtime.casts runtime.helpers
+    runtime.regions runtime.resolver runtime.wrapper session.audit session.shipping"""
+_OLD_NAMES = {
+    **{home.partition(":")[2]: home for home in _KINDS.values()},
+    **{name: f"core.plan.plan:{name}" for name in ("Plan", "Entry", "Layer", "ModelId", "Estimate", "Measured")},
+    **{name: f"core.plan.weight_storage:{name}" for name in ("Storage", "Updates")},
+    **dict.fromkeys(("CallEntrance", "PartEntrance", "GenerateEntrance"), _KINDS["protected guard"]),
+    "AutoPrecConfig": "core.config:AutoPrecConfig",
+    "Fusion": "core.plan.fusions:Fusion",
+    "Setting": _KINDS["run precision"],
+    "Spec": _KINDS["region spec"],
+    "CopiedDoor": _KINDS["auxiliary guard"],
+    "MoveWatch": _KINDS["move hook"],
+    "_NoRoundTrip": _KINDS["wrapper"],
+    "_require_gradient": "precision.tuning.audit:_require_gradient",
 }
 
 
@@ -87,22 +85,17 @@ def current_region_fields(state: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def old_names_in(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for `module`."""
-    return functools.partial(_old_name, module)
-
-
 def register_old_modules() -> None:
     """Unpickling imports `autoprec` first, and then finds these already loaded."""
-    for name in _MOVED.keys() - {"runtime.regions"}:
+    for name in _OLD_MODULES.split():
         module = sys.modules[f"autoprec.{name}"] = types.ModuleType(f"autoprec.{name}")
-        vars(module)["__getattr__"] = old_names_in(name)
+        vars(module)["__getattr__"] = _old_name
 
 
-def _old_name(module: str, name: str) -> Any:
-    if name not in _MOVED[module]:
-        raise AttributeError(f"module 'autoprec.{module}' has no attribute {name!r}")
-    return _found(_MOVED[module][name])
+def _old_name(name: str) -> Any:
+    if name not in _OLD_NAMES:
+        raise AttributeError(name)
+    return _found(_OLD_NAMES[name])
 
 
 def _found(path: str) -> Any:

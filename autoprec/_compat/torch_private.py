@@ -229,7 +229,7 @@ def intercept_forward(node: Any, handler: Callable[..., Any]) -> None:
     intercept_once(function, "forward", run)
 
 
-def lean(function: Any) -> Any:
+def with_fast_path(function: Any) -> Any:
     """For an autograd function of which a pass has hundreds. It gets a twin for `applied`, whose `backward` torch calls
     with no Python on the way, and of which `on_custom_functions` does not hear."""
     function.twin = type(function.__name__, (function,), {"__module__": function.__module__})
@@ -239,7 +239,7 @@ def lean(function: Any) -> Any:
 
 
 def applied(function: Any, *args: Any) -> Any:
-    """A `lean` function's `apply` where no transform is at work: with no Python around it, unless a mode may watch."""
+    """`apply` for a function `with_fast_path`, where no transform is at work. A function mode gets the usual one."""
     if torch._C._len_torch_function_stack():
         return function.apply(*args)
     return super(torch.autograd.function._SingleLevelFunction, function.twin).apply(*args)

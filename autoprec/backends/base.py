@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from autoprec.runtime.ranks import Ranks
+from autoprec.core.ranks import Ranks
 
 
 class Backend:

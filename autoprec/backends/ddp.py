@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import is_joining, rebuild_reducer
 from autoprec.backends.base import Backend
-from autoprec.runtime.ranks import Ranks
+from autoprec.core.ranks import Ranks
 
 
 class Ddp(Backend):

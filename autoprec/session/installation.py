@@ -9,25 +9,26 @@ from collections.abc import Iterable
 from torch import nn
 
 from autoprec._compat.torch_private import compiler_setting, metrics_hashed_by_identity
-from autoprec.calls.auxiliary.finder import AuxiliaryFinder
-from autoprec.calls.auxiliary.models import AuxiliaryModels
-from autoprec.planning.plan import Plan
-from autoprec.planning.policy import Policy
-from autoprec.runtime import regions, registry
-from autoprec.runtime.attention import set_stand_ins
-from autoprec.runtime.models import unwrap
-from autoprec.runtime.registry import PROTECTION
-from autoprec.runtime.sampling import checked_sampling
-from autoprec.runtime.tensors import HALVES
-from autoprec.runtime.upcast import upcast_statistics
-from autoprec.storage import plan_saving
-from autoprec.tuning import announcements
-from autoprec.tuning.audit import Audit
-from autoprec.tuning.context import Context
-from autoprec.tuning.master_weights import MasterWeights
-from autoprec.tuning.placement import Placement
-from autoprec.tuning.verifier import Verifier
+from autoprec.capture.other_models.finder import AuxiliaryFinder
+from autoprec.capture.other_models.models import AuxiliaryModels
+from autoprec.core import registry
+from autoprec.core.plan.plan import Plan
+from autoprec.core.plan.policy import Policy
+from autoprec.core.registry import PROTECTION
+from autoprec.core.tensors import HALVES
+from autoprec.core.trees import unwrap
+from autoprec.persistence import plan_saving
+from autoprec.precision.regions import regions
+from autoprec.precision.regions.flash_stand_in import set_stand_ins
+from autoprec.precision.regions.sampling import checked_sampling
+from autoprec.precision.tuning import announcements
+from autoprec.precision.tuning.audit import Audit
+from autoprec.precision.tuning.context import Context
+from autoprec.precision.tuning.placement import Placement
+from autoprec.precision.tuning.verifier import Verifier
+from autoprec.session.master_weights import MasterWeights
 from autoprec.weights import merging
+from autoprec.weights.fp32_copies import upcast_statistics
 
 
 class Installation:
@@ -57,17 +58,16 @@ class Installation:
     def place(self, plan: Plan, training: bool = False) -> None:
         """Fit the plan to the models' names. It does not touch the models."""
         context = self._context
-        plan = context.tuner.plan = self._placement.place(plan, context.models, training)
-        context.scale.scaling = plan.needs_scale and not context.progress.unscaled
+        context.tuner.replace_plan(self._placement.place(plan, context.models, training))
 
     def start(self, training: bool, audit: bool, saved_plan: plan_saving.PlanSource | None, in_step: bool) -> None:
         """See `Session.start`. Fusions do not change `in_step`."""
         context, models, gradients = self._context, self._context.models, self._context.gradients
         if not models.in_force:
             self._patch_process()
-        gradients.watch(())
+        gradients.set_weights(())
         models.assign_roles(gradients.held)
-        gradients.watch(models.named_parameters().values())
+        gradients.set_weights(models.named_parameters().values())
         if audit:
             self._audit.check_weights()
         # Two plans cannot be in force on one model.
@@ -75,8 +75,8 @@ class Installation:
             if protection is not None and protection.session is not models.owner:
                 protection.remove()
         if training:
-            self.masters.settle()
-            self._finder.look()
+            self.masters.upcast_where_needed()
+            self._finder.search()
         self.masters.prepare()
         for model in models.all:
             upcast_statistics(model)
@@ -129,7 +129,7 @@ class Installation:
         self.until_removed.enter_context(compiler_setting("backward_pass_autocast", "off"))
         if self._context.tuner.plan.dtype is not Policy.FP32:
             self.until_removed.callback(weakref.finalize(self, checked_sampling().close))
-            self.until_removed.callback(weakref.finalize(self, self._verifier.watch_backward_code().close))
+            self.until_removed.callback(weakref.finalize(self, self._verifier.detect_backward_code().close))
 
     def _check_over(self, in_step: bool) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""

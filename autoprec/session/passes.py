@@ -13,9 +13,9 @@ from collections.abc import Callable
 import torch
 
 from autoprec.errors import AutoPrecError
-from autoprec.profiling.probe import Batch
-from autoprec.runtime.gradients import on_host
-from autoprec.tuning.context import Context, Reading
+from autoprec.precision.gradients import on_host
+from autoprec.precision.profiling.probe import Batch
+from autoprec.precision.tuning.context import Context, Reading
 
 
 class Pass:
@@ -68,7 +68,7 @@ class Pass:
         """Before the backward pass of `loss`. Copied, since CUDA graphs overwrite their outputs."""
         self.loss = loss.detach().float().clone()
         if self.is_record or self.by_itself:
-            self._earlier += self.context.gradients.admit_guests(loss)
+            self._earlier += self.context.gradients.track_other_leaves(loss)
 
     def restore(self) -> None:
         """Put the models' state and the random generators back to where the pass began."""

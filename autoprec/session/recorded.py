@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
-from autoprec.calls.auxiliary.finder import AuxiliaryFinder
-from autoprec.calls.loss_code import LossCode
-from autoprec.own_errors import raise_if_own, tolerated
-from autoprec.profiling.probe import Batch
-from autoprec.profiling.sketch import distance, sketch
-from autoprec.replay.record import Record
-from autoprec.runtime.code import outside_code
-from autoprec.runtime.gradients import on_host
-from autoprec.runtime.hooks import Hook, noting_changes, without_hooks
-from autoprec.runtime.sizes import largest
-from autoprec.runtime.tensors import to_host
+from autoprec.capture.loss_code import LossCode
+from autoprec.capture.other_models.finder import AuxiliaryFinder
+from autoprec.capture.record import Record
+from autoprec.core.code import outside_code
+from autoprec.core.journal import logger
+from autoprec.core.own_errors import raise_if_own, tolerated
+from autoprec.core.sizes import largest
+from autoprec.core.tensors import to_host
+from autoprec.precision.gradient_hooks import Hook, noting_changes, without_hooks
+from autoprec.precision.gradients import on_host
+from autoprec.precision.profiling.probe import Batch
+from autoprec.precision.profiling.sketch import distance, sketch
+from autoprec.precision.tuning import causes
+from autoprec.precision.tuning.audit import Audit
+from autoprec.precision.tuning.context import Context
+from autoprec.precision.tuning.verifier import Verifier
 from autoprec.session.passes import Pass
 from autoprec.session.step import Step
-from autoprec.storage.journal import logger
-from autoprec.tuning import causes
-from autoprec.tuning.audit import Audit
-from autoprec.tuning.context import Context
-from autoprec.tuning.verifier import Verifier
 
 # How far a replay may be from the real pass, relative to its size. Atomic sums on a GPU differ from run to run.
 _ALIKE = 0.02
@@ -58,13 +58,13 @@ class RecordedLoss:
             batch = Batch(record.replay, True, step.inputs, bool(record.unseen), record.sizes)
             batch = self._finder.repeatable(batch, guarded=True)
         is_tested = is_tested and self._has_all_ranks()
-        with outside_code(), context.models.rehearsal(), context.models.no_autocast():
+        with outside_code(), context.models.in_a_pass(), context.models.no_autocast():
             context.models.backend.before_backward()
             if batch:
                 step.repeatable = Pass(context, batch, is_first=not step.has_passes, is_record=True)
                 step.repeatable.take(loss)
             elif context.scale.scaling:
-                context.gradients.admit_guests(loss, is_certain=not scaled)
+                context.gradients.track_other_leaves(loss, is_certain=not scaled)
             weights, changing = context.gradients.weights if is_tested else (), set[Hook]()
             with noting_changes(weights, changing):
                 is_stale = self._real_backward(step, loss, is_stale, kwargs)

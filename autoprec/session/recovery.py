@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from autoprec.planning.figures import number
-from autoprec.planning.scale import SCALE_STEP, search_scale
-from autoprec.runtime.fp32 import InFp32
+from autoprec.core.figures import number
+from autoprec.precision.planning.scale import SCALE_STEP, search_scale
+from autoprec.precision.profiling.fp32 import InFp32
+from autoprec.precision.tuning import causes
+from autoprec.precision.tuning.context import Reading
+from autoprec.precision.tuning.diagnosis import Examination
+from autoprec.precision.tuning.ladder import Failure, cure_exception
 from autoprec.session.passes import Pass
-from autoprec.tuning import causes
-from autoprec.tuning.context import Reading
-from autoprec.tuning.diagnosis import Examination
-from autoprec.tuning.ladder import Failure, cure_exception
 
 # Tries at a lower scale after the diagnosis has found nothing more, and where none could be made.
 _BLIND_TRIES, _UNGUIDED_TRIES = 3, 10
@@ -29,14 +29,14 @@ class Recovery:
     # Why its batch was dropped, or counts as empty.
     bad_batches: tuple[str, ...] = ()
     # What keeps every plan from holding the batch, which has therefore run in fp32.
-    obstacle: str | None = None
+    incurable: str | None = None
 
 
 def recover(failed: Pass, reading: Reading) -> Recovery:
     """Leave finite, true gradients, with those of the pass or without. `reading` is that of the pass as it ran."""
     context, unlabelled = failed.context, tuple[str, ...]()
     if not reading.overflowed and not (reading.loss and reading.loss_is_finite):
-        # A batch without labels has a loss of NaN or 0, and gradients of 0. Telling so needs no pass in fp32.
+        # A batch without labels has a loss of NaN or 0, and gradients of 0. Finding that out needs no pass in fp32.
         reason = causes.without_labels(failed.batch.inputs)
         failed.is_empty = reason is not None
         unlabelled = tuple(causes.IN_FP32_TOO + one for one in dict.fromkeys(context.ranks.gather(reason)) if one)
@@ -79,11 +79,11 @@ class _FailedPass(Failure):
         if self._ran_in_fp32:
             unmeasured = self.found.unmeasured
             how = f", and no plan could be fitted to it: {unmeasured}" if unmeasured else _WITH_THESE_MASKS
-            return Recovery(self._reading, bad_batches, self.found.obstacle or f"it is not finite in 16 bits{how}")
+            return Recovery(self._reading, bad_batches, self.found.incurable or f"it is not finite in 16 bits{how}")
         if not self._context.ranks.together:
             self._scale.load_state_dict(self._scale_before)
         elif self._scale.get_scale() < self._scale_before["scale"]:
-            self._settle_scale()
+            self._choose_lasting_scale()
         return Recovery(self._reading, bad_batches)
 
     def at_half_the_scale(self) -> bool:
@@ -129,7 +129,7 @@ class _FailedPass(Failure):
         self._ran_in_fp32 = not self._reading.failed
         return self._ran_in_fp32
 
-    def _settle_scale(self) -> None:
+    def _choose_lasting_scale(self) -> None:
         """A scale that fits one spike would make the ordinary batches after it underflow. Only a trend keeps it."""
         scale, progress, before = self._scale, self._context.progress, self._scale_before["scale"]
         if self._reading.size is not None:

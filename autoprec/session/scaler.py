@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autoprec.planning.loss_scale import LossScale
+from autoprec.precision.planning.loss_scale import LossScale
 
 
 def _setting(name: str) -> Any:

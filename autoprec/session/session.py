@@ -13,33 +13,42 @@ from torch import nn
 
 from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import compiler_setting
-from autoprec.calls.auxiliary.finder import AuxiliaryFinder
-from autoprec.calls.auxiliary.models import AuxiliaryModels
-from autoprec.calls.auxiliary.router import AuxiliaryRouter
-from autoprec.calls.checked_call import CheckedCall
-from autoprec.calls.loss_code import LossCode
-from autoprec.calls.models import Around, ModelCalls
-from autoprec.config import AutoPrecConfig
+from autoprec.capture.checked_call import CheckedCall
+from autoprec.capture.loss_code import LossCode
+from autoprec.capture.model_calls import Around, ModelCalls
+from autoprec.capture.other_models.finder import AuxiliaryFinder
+from autoprec.capture.other_models.models import AuxiliaryModels
+from autoprec.capture.other_models.router import AuxiliaryRouter
+from autoprec.core import registry
+from autoprec.core.code import outside_code
+from autoprec.core.config import AutoPrecConfig
+from autoprec.core.guard import GuardedCall, Handlers
+from autoprec.core.hardware import Hardware
+from autoprec.core.journal import Journal
+from autoprec.core.plan.plan import Entry, Plan
+from autoprec.core.plan.policy import Policy
+from autoprec.core.progress import Outcome, Tally
+from autoprec.core.ranks import Ranks
+from autoprec.core.registry import PROTECTION
+from autoprec.core.sizes import largest
 from autoprec.errors import AutoPrecError
-from autoprec.hardware import Hardware
-from autoprec.planning.loss_scale import LossScale
-from autoprec.planning.plan import Entry, Plan
-from autoprec.planning.planner import Planner
-from autoprec.planning.policy import Policy
-from autoprec.planning.progress import Outcome, Tally
-from autoprec.profiling.probe import Batch, Prober
-from autoprec.replay.snapshot import Restore, Snapshots
-from autoprec.runtime import registry
-from autoprec.runtime.code import outside_code
-from autoprec.runtime.gradients import Gradients
-from autoprec.runtime.guard import GuardedCall, Handlers
-from autoprec.runtime.models import Models, Role
-from autoprec.runtime.ranks import Ranks
-from autoprec.runtime.regions import RunPrecision
-from autoprec.runtime.registry import PROTECTION
-from autoprec.runtime.resolver import Exported
-from autoprec.runtime.sizes import largest
+from autoprec.persistence import plan_saving
+from autoprec.precision.gradients import Gradients
+from autoprec.precision.planning.loss_scale import LossScale
+from autoprec.precision.planning.planner import Planner
+from autoprec.precision.profiling.probe import Batch, Prober
+from autoprec.precision.regions.models import Models, Role
+from autoprec.precision.regions.resolver import Exported, RunPrecision
+from autoprec.precision.snapshots.snapshot import Restore, Snapshots
+from autoprec.precision.tuning import announcements
+from autoprec.precision.tuning.audit import Audit
+from autoprec.precision.tuning.context import Context
+from autoprec.precision.tuning.ladder import cure_exception
+from autoprec.precision.tuning.placement import Placement
+from autoprec.precision.tuning.tuner import Tuner
+from autoprec.precision.tuning.verifier import Verifier
 from autoprec.session.installation import Installation, remove_abandoned
+from autoprec.session.master_weights import upcast_early
 from autoprec.session.passes import Pass, checked_loss, differentiable
 from autoprec.session.recorded import RecordedLoss
 from autoprec.session.scaler import SessionScaler
@@ -47,16 +56,6 @@ from autoprec.session.state import Folder, RunState
 from autoprec.session.status import Status
 from autoprec.session.step import Step
 from autoprec.session.stopwatch import ANNOUNCED_AT, Stopwatch
-from autoprec.storage import plan_saving
-from autoprec.storage.journal import Journal
-from autoprec.tuning import announcements
-from autoprec.tuning.audit import Audit
-from autoprec.tuning.context import Context
-from autoprec.tuning.ladder import cure_exception
-from autoprec.tuning.master_weights import upcast_early
-from autoprec.tuning.placement import Placement
-from autoprec.tuning.tuner import Tuner
-from autoprec.tuning.verifier import Verifier
 from autoprec.weights.optimizers import unwrapped, weights_in
 
 __all__ = ["PROTECTION", "Batch", "Exported", "Role", "Session"]
@@ -138,7 +137,7 @@ class Session:
         self._finder.on_call, self._models.owner = self._calls.notice, self
         registry.register(self._models)
         if expects_training:
-            self._finder.look()
+            self._finder.search()
 
     @property
     def plan(self) -> Plan:
@@ -152,6 +151,7 @@ class Session:
         Without a `role`, it is trained if an optimizer holds it. With that of the trained model, mistakes in the
         settings show now, and a `plan` for it replaces the session's.
         """
+        registry.announce_model(self, model)
         self._auxiliaries.give_up(model)
         self._models.add(model, role)
         self._installation.note_new_model()
@@ -161,7 +161,7 @@ class Session:
     def add_auxiliary(self, model: nn.Module, prepared: bool = False, entries: Iterable[Entry] = ()) -> None:
         """Guard a model that is not trained, or a frozen part of one that is. See `AuxiliaryModels.add`."""
         self._auxiliaries.add(model, prepared, entries)
-        self._finder.look(steps=1)
+        self._finder.search(steps=1)
 
     def add_optimizer(self, optimizer: Any, only: bool = False) -> bool:
         """True if it is a new one. With `only`, it replaces the others, and may be None."""
@@ -171,7 +171,7 @@ class Session:
         if is_new := optimizer is not None and optimizer not in self._gradients.optimizers:
             self._gradients.add_optimizer(optimizer)
             self._masters.prepare()
-            self._finder.look()
+            self._finder.search()
         return is_new
 
     def start(self, training: bool, audit: bool = False, saved_plan: plan_saving.PlanSource | None = None) -> None:
@@ -246,7 +246,7 @@ class Session:
             block = models.autocast() if autocast else models.no_autocast()
         is_outermost = not models.in_pass
         try:
-            with models.rehearsal(), block:
+            with models.in_a_pass(), block:
                 yield
         except BaseException:
             if is_outermost:
@@ -360,7 +360,7 @@ class Session:
         elif is_new:
             step.reopen()
             step.check(together=True, is_last=True)
-        # They may have been shown with the loss scale again, after an early check.
+        # They may carry the loss scale again, after an early check.
         self._gradients.rescale(1.0)
         step.updated.append(optimizer)
         self._loss_code.forget(weights_in(optimizer) if len(self._gradients.optimizers) > 1 else None)
@@ -392,7 +392,7 @@ class Session:
         status._step, status.tally = self._step, status.tally.with_step(outcome)
         journal.record_step(outcome, self._scale.get_scale())
         if measured := self._stopwatch.lap(steady=outcome.applied and not (was_checked or outcome.replayed)):
-            self._tuner.plan = dataclasses.replace(self.plan, measured=measured)
+            self._tuner.note(measured=measured)
             if self._stopwatch.steady_steps == ANNOUNCED_AT:
                 journal.note("measured", f"{measured}.")
                 journal.save_plan(self.plan)
@@ -475,13 +475,13 @@ class Session:
         is_trainers = last is not None and not (last.is_record or last.by_itself)
         together = is_last or is_trainers or self._context.for_batch().ranks.together
 
-        def is_telling() -> bool:
+        def is_conclusive() -> bool:
             # Each of several optimizers may have its own steps. A script skips a batch with a loss of zero.
-            return len(self._gradients.optimizers) == 1 and step.is_sound and step.has_nonzero_loss()
+            return len(self._gradients.optimizers) == 1 and step.has_no_fault and step.has_nonzero_loss()
 
         is_unknown = step.has_passes and together and not self._audit.reach_is_known
-        if is_unknown and self._audit.check_reach(last.batch if last else None, None, is_telling) and last:
-            with self._models.rehearsal(), last.keeping_state():
+        if is_unknown and self._audit.check_reach(last.batch if last else None, None, is_conclusive) and last:
+            with self._models.in_a_pass(), last.keeping_state():
                 last.rerun()
         return step.check(together, is_last)
 

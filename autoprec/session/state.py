@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from autoprec.core.plan.policy import Policy
+from autoprec.core.trees import unwrap
 from autoprec.errors import AutoPrecError
-from autoprec.planning.policy import Policy
-from autoprec.runtime.trees import unwrap
+from autoprec.persistence import plan_saving, state
+from autoprec.precision.tuning.context import Context
 from autoprec.session.installation import Installation
-from autoprec.storage import plan_saving, state
-from autoprec.tuning.context import Context
 
 Folder = str | os.PathLike[str]
 

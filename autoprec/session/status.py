@@ -7,9 +7,9 @@ import dataclasses
 import torch
 from torch import nn
 
-from autoprec.planning.progress import Outcome, Progress, Tally
+from autoprec.core.progress import Outcome, Progress, Tally
+from autoprec.precision.tuning.context import Context
 from autoprec.session.step import Step
-from autoprec.tuning.context import Context
 
 
 @dataclasses.dataclass
@@ -35,9 +35,9 @@ class Status:
         return self._context.models.in_pass
 
     @property
-    def is_looking(self) -> bool:
+    def is_searching(self) -> bool:
         """Whether the run is looking for auxiliary models."""
-        return self._context.models.is_looking
+        return self._context.models.is_searching
 
     @property
     def scales_loss(self) -> bool:

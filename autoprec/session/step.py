@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import graph_nodes
-from autoprec.planning.figures import number
-from autoprec.planning.progress import Outcome
-from autoprec.planning.scale import SCALE_STEP
-from autoprec.runtime.sizes import Sizes
-from autoprec.runtime.tensors import to_host
+from autoprec.core.figures import number
+from autoprec.core.progress import Outcome
+from autoprec.core.sizes import Sizes
+from autoprec.core.tensors import to_host
+from autoprec.precision.planning.scale import SCALE_STEP
+from autoprec.precision.tuning import causes
+from autoprec.precision.tuning.context import Context, Reading
+from autoprec.precision.tuning.verifier import Verifier
 from autoprec.session.passes import Pass
 from autoprec.session.recovery import cure_backward, recover
-from autoprec.tuning import causes
-from autoprec.tuning.context import Context, Reading
-from autoprec.tuning.verifier import Verifier
 
 
 @dataclasses.dataclass
@@ -35,9 +35,9 @@ class _Account:
     # How many backward passes have overflowed, and were replayed.
     overflowed: float = 0.0
     # How many bad batches only one rank knows of.
-    untold: float = 0.0
+    unreported: float = 0.0
     # Whether a rank's passes call for a check that was not scheduled.
-    news: float = 0.0
+    needs_check: float = 0.0
 
 
 class Step:
@@ -65,7 +65,7 @@ class Step:
         self._context, self._verifier = context, verifier
         # The losses of the other batches, until a check reads them.
         self._unread: list[torch.Tensor] = []
-        self._untold: list[str] = []
+        self._unreported: list[str] = []
         self._account = _Account()
         self._cause: str | None = None
         self._replayed = self._has_failed = False
@@ -83,9 +83,9 @@ class Step:
         return self._verdict is not None
 
     @property
-    def is_sound(self) -> bool:
+    def has_no_fault(self) -> bool:
         """Whether nothing has gone wrong so far."""
-        return self._cause is None and not self._untold and self.failed_call is None
+        return self._cause is None and not self._unreported and self.failed_call is None
 
     def has_nonzero_loss(self) -> bool:
         """Of the passes that are not checked yet. This syncs."""
@@ -134,13 +134,13 @@ class Step:
         """Make the gradients true and decide the step, in one host sync unless something is wrong.
 
         Returns the loss of a repeatable batch. It costs nothing if the gradients are as the last check left them.
-        Unless all ranks check `together`, that batch is made sound and the step stays undecided. After a check that
-        `is_last`, only a further backward pass calls for another.
+        Unless all ranks check `together`, that batch is recovered if need be, and the step stays undecided. After a
+        check that `is_last`, only a further backward pass calls for another.
         """
         context, gradients = self._context if together else self._context.alone(), self._context.gradients
         is_unchanged = self.is_checked and (self._versions is None or self._versions == gradients.versions())
         if is_unchanged and self.repeatable is None:
-            # They may have been shown with the loss scale again, which gives a sharded tensor no new version.
+            # They may carry the loss scale again, which gives a sharded tensor no new version.
             gradients.rescale(1.0)
             return None
         # What is wrong may be the fault of an earlier batch.
@@ -151,14 +151,14 @@ class Step:
             gradients.unscale()
             return None
         self._unread, self.repeatable = [], None
-        self._account.news = float(context.ranks.together and self._verifier.has_news(self.sizes))
+        self._account.needs_check = float(context.ranks.together and self._verifier.needs_catching_up(self.sizes))
         reading = self._agreed(context.read(losses, dataclasses.astuple(self._account), self.is_checked), context)
-        if self._account.news:
+        if self._account.needs_check:
             reading = self._caught_up(last, reading, context)
         if reading.failed or reading.size is not None or (reading.passes and reading.loss == 0):
             can_repeat = all(context.ranks.gather(last is not None))
             reading = self._recovered(last, reading, context) if can_repeat and last else self._judged(reading, losses)
-        gradients.dismiss_guests()
+        gradients.forget_other_leaves()
         self._account.loss += reading.loss
         self._account.kept += reading.passes
         self._replayed |= last is not None and last.replayed
@@ -192,7 +192,7 @@ class Step:
         self.closures.clear()
         if last is not None and not last.is_record:
             last.rewind()
-            self._context.gradients.dismiss_guests()
+            self._context.gradients.forget_other_leaves()
 
     def outcome(self, gradient_error: float | None) -> Outcome:
         account, number = self._account, self._context.journal.step
@@ -216,13 +216,13 @@ class Step:
                 self.fail("ran without the loss scale that its plan needs.")
             return reading
         if self._verifier.catch_up(sizes, last.batch, last.restore):
-            with context.models.rehearsal(), last.keeping_state():
+            with context.models.in_a_pass(), last.keeping_state():
                 return last.replay()
         return reading
 
     def _recovered(self, last: Pass, reading: Reading, context: Context) -> Reading:
         last.context = context
-        with context.models.rehearsal(), torch.enable_grad(), last.keeping_state():
+        with context.models.in_a_pass(), torch.enable_grad(), last.keeping_state():
             found = recover(last, reading)
         if found.bad_batches:
             self._account.empty += any(context.ranks.gather(last.is_empty))
@@ -230,10 +230,10 @@ class Step:
             self._bad_batch(cause, context)
         self._account.dropped += reading.passes - found.reading.passes
         self._account.overflowed += reading.overflowed and reading.loss_is_finite and not found.bad_batches
-        if found.obstacle:
+        if found.incurable:
             self._account.in_fp32 += 1
-            self._cause = f"step {context.journal.step} had to run in fp32: {found.obstacle}"
-            context.journal.warn_counted("fp32_step", self._cause, found.obstacle)
+            self._cause = f"step {context.journal.step} had to run in fp32: {found.incurable}"
+            context.journal.warn_counted("fp32_step", self._cause, found.incurable)
         return found.reading
 
     def _judged(self, reading: Reading, losses: list[torch.Tensor]) -> Reading:
@@ -278,8 +278,8 @@ class Step:
         if context.ranks.together:
             self._tell(cause)
         else:
-            self._untold.append(cause)
-            self._account.untold += 1
+            self._unreported.append(cause)
+            self._account.unreported += 1
 
     def _tell(self, cause: str, outcome: str = "It adds no gradient.") -> None:
         journal = self._context.journal
@@ -291,9 +291,9 @@ class Step:
     def _agreed(self, reading: Reading, context: Context) -> Reading:
         """Take over the ranks' common account, which has come back with `reading`."""
         self._account = _Account(*reading.figures)
-        if context.ranks.together and self._account.untold:
-            untold, self._untold, self._account.untold = self._untold, [], 0.0
-            for message in dict.fromkeys(one for rank in context.ranks.gather(untold) for one in rank):
+        if context.ranks.together and self._account.unreported:
+            unreported, self._unreported, self._account.unreported = self._unreported, [], 0.0
+            for message in dict.fromkeys(one for rank in context.ranks.gather(unreported) for one in rank):
                 self._tell(message)
         return reading
 

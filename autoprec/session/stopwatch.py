@@ -8,7 +8,7 @@ from collections import deque
 
 import torch
 
-from autoprec.planning.plan import Measured
+from autoprec.core.plan.plan import Measured
 
 # The run prints its figures after so many steady steps. Reading the peak is slow, so later only some steps do.
 ANNOUNCED_AT, _THEN_EVERY = 5, 100

@@ -13,8 +13,8 @@ import torch
 from torch.optim import Optimizer
 
 from autoprec.backends.shards import local
-from autoprec.runtime.memory import has_room
-from autoprec.runtime.tensors import HALVES, to_host
+from autoprec.core.memory import has_room
+from autoprec.core.tensors import HALVES, to_host
 from autoprec.weights import formats, saving
 from autoprec.weights.optimizers import family_of, halves_in, is_cast
 from autoprec.weights.options import Options

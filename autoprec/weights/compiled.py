@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autoprec.runtime.memory import is_out_of_memory
+from autoprec.core.memory import is_out_of_memory
 from autoprec.weights import formats, proof
 from autoprec.weights.options import Options
 from autoprec.weights.stored import Part, StoredWeight, update_in_pieces

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autoprec.runtime.tensors import to_host
+from autoprec.core.tensors import to_host
 from autoprec.weights.formats import LEAST_LARGE, sample_of
 from autoprec.weights.options import Figures
 from autoprec.weights.stored import ExtraBits, Part, StoredWeight, update
@@ -69,7 +69,7 @@ class Shadows:
         return finish
 
 
-def watch_fp32(weights: Sequence[tuple[torch.Tensor, torch.dtype]]) -> Callable[[], Figures]:
+def follow_fp32(weights: Sequence[tuple[torch.Tensor, torch.dtype]]) -> Callable[[], Figures]:
     """For fp32 weights, each with the dtype that it has in stock. Call before the update, and the result after it."""
     picked = [(one, sample_of(one).clone(), dtype) for one, dtype in weights[:: len(weights) // (4 * _TENSORS) + 1]]
     return lambda: Figures(share_kept([(before, sample_of(one), dtype, one.numel()) for one, before, dtype in picked]))

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 from autoprec._compat.patching import intercepted
-from autoprec.runtime.tensors import HALVES
-from autoprec.runtime.wrapper import Wrapper
+from autoprec.core.tensors import HALVES
+from autoprec.core.wrapper import Wrapper
 
 Slot = tuple[nn.Module, str]
 
@@ -125,7 +125,7 @@ def _unbiased(tuner: nn.Module, method: str) -> contextlib.ExitStack:
 
 def _merge(layer: Any, copies: dict[Any, torch.Tensor], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     earlier = len(layer.merged_adapters)
-    with _shown_in_fp32(layer) as weights, contextlib.ExitStack() as stack:
+    with _exposed_in_fp32(layer) as weights, contextlib.ExitStack() as stack:
         for device in {weight.device.type for weight in weights.values()}:
             stack.enter_context(torch.autocast(device, enabled=False))
         stock(*args, **kwargs)
@@ -142,7 +142,7 @@ def _merge(layer: Any, copies: dict[Any, torch.Tensor], stock: Callable[..., Non
 
 
 @contextlib.contextmanager
-def _shown_in_fp32(layer: nn.Module) -> Iterator[dict[Slot, nn.Parameter]]:
+def _exposed_in_fp32(layer: nn.Module) -> Iterator[dict[Slot, nn.Parameter]]:
     """Puts fp32 copies in the place of the layer's 16-bit weights, and gives the originals."""
     weights = _halves(layer)
     try:

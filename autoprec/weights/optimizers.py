@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoprec.backends.shards import can_replace
-from autoprec.runtime.tensors import HALVES
+from autoprec.core.tensors import HALVES
 
 # The keys of a state that stock keeps in the weight's dtype. The squares are never negative, and change slowly.
 MOMENTS = frozenset({"exp_avg", "momentum_buffer"})

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from autoprec.runtime.memory import is_out_of_memory
+from autoprec.core.memory import is_out_of_memory
 from autoprec.weights import formats, optimizers
 from autoprec.weights.stored import ExtraBits, StoredWeight, update_in_pieces
 
 _STEPS = 3
-# A sound update is about 0.3% off, from its moments in bf16.
+# A correct update is about 0.3% off, from its moments in bf16.
 _MOST_ERROR = 0.03
 
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec._compat.patching import intercepted
 from autoprec.backends.shards import can_replace, laid_out_like, local
-from autoprec.runtime.tensors import HALVES
+from autoprec.core.tensors import HALVES
 from autoprec.weights import formats
 from autoprec.weights.stored import ExtraBits
 

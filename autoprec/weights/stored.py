@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from autoprec.backends.shards import local
-from autoprec.runtime.tensors import HALVES
+from autoprec.core.tensors import HALVES
 from autoprec.weights import formats, optimizers
 from autoprec.weights.optimizers import BLOCK, MOMENTS, QUANTIZED, SQUARES, Family
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoprec.backends.shards import can_replace
+from autoprec.core.figures import size
+from autoprec.core.memory import free_memory
+from autoprec.core.tensors import HALVES, cast
 from autoprec.errors import AutoPrecError
-from autoprec.planning.figures import size
-from autoprec.runtime.memory import free_memory
-from autoprec.runtime.tensors import HALVES, cast
 from autoprec.weights import formats, saving
 from autoprec.weights.optimizers import family_of
 from autoprec.weights.update import attached

@@ -17,7 +17,7 @@ from autoprec.backends.shards import can_replace
 from autoprec.weights import proof
 from autoprec.weights.bits import BitStore, have_room
 from autoprec.weights.compiled import CompiledAdam
-from autoprec.weights.measuring import Shadows, rate_is_up, watch_fp32
+from autoprec.weights.measuring import Shadows, follow_fp32, rate_is_up
 from autoprec.weights.optimizers import family_of, halves_in, is_cast, takes_stand_ins, updates_shards
 from autoprec.weights.options import Options
 from autoprec.weights.stored import StoredWeight, update_in_pieces
@@ -118,7 +118,7 @@ class Update:
         step = WholeStep(optimizer, self._stored(optimizer, lambda weight: weight.requires_grad))
         is_due = not self.options.has_figures and all(map(rate_is_up, optimizer.param_groups[:1]))
         report = self.options.on_figures if is_due else None
-        measure = watch_fp32([(one.values, one.owner.weight.dtype) for one in step.pieces] if report else [])
+        measure = follow_fp32([(one.values, one.owner.weight.dtype) for one in step.pieces] if report else [])
 
         def finish(optimizer: Optimizer) -> None:
             if report:
@@ -135,14 +135,14 @@ class Update:
 
 
 def attach(optimizer: Optimizer, options: Options | None = None) -> Update:
-    """Give the 16-bit weights of `optimizer` fp32's update from now on. Ask for its `obstacle` first."""
+    """Give the 16-bit weights of `optimizer` fp32's update from now on. Ask for its `why_unsupported` first."""
     update = _known[optimizer] = _known.get(optimizer) or Update(Options())
     update.options = options or update.options
     update.attach(optimizer)
     return update
 
 
-def obstacle(optimizer: Any) -> str | None:
+def why_unsupported(optimizer: Any) -> str | None:
     """Why `optimizer` cannot be attached to, if it cannot. This has the update prove itself on the weights' devices."""
     halves, name = halves_in(optimizer), type(optimizer).__name__
     if not (takes_stand_ins(optimizer) and (all(map(can_replace, halves)) or updates_shards(optimizer))):

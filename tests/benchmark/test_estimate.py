@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401
 from torch.utils.flop_counter import FlopCounterMode
 
-from autoprec.runtime.kernels import mm_fp32
+from autoprec.precision.regions.kernels import mm_fp32
 from benchmarks.estimate import A100, H100, SYNC_SECONDS, T4, at_full_size, card_named, extrapolated
 from benchmarks.kernels import Kernel, Trace, tracing
 

@@ -16,7 +16,7 @@ from support import arguments
 
 import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, with_autoprec
-from autoprec.integrations.pytorch import engine_over
+from autoprec.frontends.pytorch import engine_over
 from autoprec.session.session import Session
 
 
@@ -144,7 +144,7 @@ def autocast_loop(job):
         return sessions[-1]
 
     with (
-        mock.patch("autoprec.integrations.autocast.loop.Session", session_with_folder),
+        mock.patch("autoprec.frontends.autocast.loop.Session", session_with_folder),
         contextlib.ExitStack() as stack,
     ):
         autoprec.enable(job.config)

@@ -15,7 +15,7 @@ from support import arguments
 
 import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecPlugin, with_autoprec
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from autoprec.session.session import Session
 from benchmarks.instruments import gradient_error, gradients
 
@@ -100,7 +100,7 @@ def autocast_loop(script, folder):
         sessions.append(Session(*args, folder=folder, **kwargs))
         return sessions[-1]
 
-    with mock.patch("autoprec.integrations.autocast.loop.Session", with_folder), contextlib.ExitStack() as stack:
+    with mock.patch("autoprec.frontends.autocast.loop.Session", with_folder), contextlib.ExitStack() as stack:
         autoprec.enable(script.config)
         stack.callback(autoprec.disable)
         optimizer, scaler = script.optimizer(), torch.amp.GradScaler("cpu", enabled=script.dtype == "fp16")

@@ -13,7 +13,7 @@ from support import engine_for, fp32_gradients, stock_error
 from torch import nn
 
 from autoprec import AutoPrecAccelerator, Policy
-from autoprec.profiling.probe import Prober
+from autoprec.precision.profiling.probe import Prober
 from benchmarks.instruments import gradient_error, gradients
 
 

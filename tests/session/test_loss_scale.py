@@ -7,8 +7,8 @@ import torch
 from mechanisms import Regression, batch
 from support import engine_for
 
-from autoprec.planning.loss_scale import LossScale
-from autoprec.planning.scale import MAX_SCALE, MIN_SCALE, search_scale
+from autoprec.precision.planning.loss_scale import LossScale
+from autoprec.precision.planning.scale import MAX_SCALE, MIN_SCALE, search_scale
 
 
 def test_it_grows_after_an_interval_of_good_steps_and_stays_within_bounds():

@@ -9,7 +9,7 @@ import transformers as tf
 from conformance.runs import run
 from support import assert_like_fp32, engine_for, fp32_gradients, loss_of, stock_error, trainer_for
 
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks.helpers import with_flan_t5
 from benchmarks.instruments import LinearFlops, gradient_error, gradients
 from benchmarks.workloads import SAMPLE, Workload

@@ -21,7 +21,7 @@ from support import (
 from torch import nn
 
 from autoprec import AutoPrec, AutoPrecError
-from autoprec.runtime.rehearsal import rehearsal
+from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks.instruments import gradient_error, gradients
 
 CALM = [cases.batch(seed) for seed in range(4)]

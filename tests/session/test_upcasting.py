@@ -8,7 +8,7 @@ import transformers as tf
 from support import engine_for, in_fp32, logged, loss_of, same_weights, trained, trainer_for, weights
 
 from autoprec import AutoPrec, AutoPrecError
-from autoprec.planning.names import is_adapter
+from autoprec.core.plan.names import is_adapter
 from autoprec.weights import upcasting
 from benchmarks.curves import StockTrainer
 

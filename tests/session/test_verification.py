@@ -25,8 +25,8 @@ from support import (
 from torch import nn
 
 from autoprec import AutoPrecAccelerator, AutoPrecConfig, AutoPrecError, Plan
-from autoprec.cli import main
-from autoprec.runtime.fp32 import InFp32
+from autoprec.precision.profiling.fp32 import InFp32
+from autoprec.tools.cli import main
 
 
 def drifting(steps, to, after=0):

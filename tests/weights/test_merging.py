@@ -14,7 +14,7 @@ from torch import nn
 
 import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator
-from autoprec.runtime import regions
+from autoprec.precision.regions import regions
 from autoprec.weights import merging
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -385,8 +385,8 @@ def test_an_optimizer_that_holds_its_weights_elsewhere_is_an_obstacle():
     weights = [torch.ones(4).bfloat16().requires_grad_()]
     for held in ({"names": {weights[0]: "w"}}, {"ids": {id(weights[0])}}, {"inner": adamw(weights)}):
         vars(optimizer := Averaged(weights)).update(held)
-        assert "cannot be given fp32 copies" in update.obstacle(optimizer)
-    assert "LBFGS" in update.obstacle(torch.optim.LBFGS(weights))
+        assert "cannot be given fp32 copies" in update.why_unsupported(optimizer)
+    assert "LBFGS" in update.why_unsupported(torch.optim.LBFGS(weights))
 
 
 def test_an_8bit_optimizer_keeps_a_weights_own_settings():
@@ -418,10 +418,10 @@ def shifted_as_on_cuda(values, lowest, target):
 def test_a_device_that_computes_something_else_fails_the_proof(name, fault, dtype, device, monkeypatch):
     training = Training("stock", dtype=dtype, device=device)
     start, state = training.run(0), torch.get_rng_state()
-    assert update.obstacle(training.optimizer) is None
+    assert update.why_unsupported(training.optimizer) is None
     monkeypatch.setattr(formats, name, fault)
     monkeypatch.setattr(proof, "fault_of_eager_update", proof.fault_of_eager_update.__wrapped__)
-    assert f"has failed its test on {training.weight.device}" in update.obstacle(training.optimizer)
+    assert f"has failed its test on {training.weight.device}" in update.why_unsupported(training.optimizer)
     assert torch.equal(training.run(0), start)
     assert torch.equal(torch.get_rng_state(), state)
 

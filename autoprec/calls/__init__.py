@@ -1,1 +1,0 @@
-"""Guards on the calls that a user's code makes to a model."""

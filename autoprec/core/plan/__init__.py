@@ -1,0 +1,1 @@
+"""The plan and its parts, as plain values. Nothing here needs torch."""

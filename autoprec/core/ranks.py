@@ -1,0 +1,52 @@
+"""Agreement between the processes of a run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from autoprec.core.tensors import to_host
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order, so branch only on what these return."""
+
+    device: torch.device
+    # False for a decision that this process makes alone.
+    together: bool = True
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size() if self.together and dist.is_available() and dist.is_initialized() else 1
+
+    @property
+    def is_first(self) -> bool:
+        return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        # NCCL sends objects through the current device. A script that never set it has every rank on the first.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(values, value)
+        return values
+
+    def mean(self, values: Sequence[torch.Tensor]) -> list[float]:
+        """The mean over ranks of each one-element tensor, in one host sync. A NaN on any rank shows."""
+        if self.size == 1:
+            return to_host(values)
+        stacked = torch.stack([v.detach().reshape(()).to(self.device, torch.float32) for v in values])
+        dist.all_reduce(stacked)
+        return (stacked / self.size).tolist()
+
+    def average(self, tensor: torch.Tensor) -> None:
+        dist.all_reduce(tensor.div_(self.size))

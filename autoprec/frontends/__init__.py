@@ -1,0 +1,1 @@
+"""Front ends: thin layers between a session and the libraries that users train with."""

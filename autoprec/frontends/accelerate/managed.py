@@ -1,0 +1,191 @@
+"""An `Accelerator` whose mixed precision is autoprec's: the part that Trainer and accelerate's own loops share."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate.state import PartialState
+from accelerate.utils import DistributedType, convert_outputs_to_fp32, get_mixed_precision_context_manager
+from torch import nn
+
+from autoprec._compat.features import Feature, lacking
+from autoprec.core import registry
+from autoprec.core.config import AutoPrecConfig
+from autoprec.core.trees import unwrap
+from autoprec.frontends import unmanaged
+from autoprec.session.session import Exported, Session, upcast_early
+
+# Stock upcasts them too, under mixed precision.
+_SHARDED_IN_FP32 = "accelerate shards its weights in fp32"
+
+
+def following(config: AutoPrecConfig, mixed_precision: str | None) -> AutoPrecConfig:
+    """`config` with `auto` replaced by the format that the stock arguments ask for."""
+    asked = config.dtype == "auto" and mixed_precision in ("fp16", "bf16")
+    return dataclasses.replace(config, dtype=str(mixed_precision)) if asked else config
+
+
+def why_unsupported_on(accelerator: Accelerator) -> str | None:
+    """Why a run on `accelerator` cannot be managed, if it cannot."""
+    kind, layout = accelerator.distributed_type, accelerator.parallelism_config
+    if kind in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA):
+        return unmanaged.foreign({"DEEPSPEED": "DeepSpeed"}.get(kind.value, kind.value))
+    if layout is not None and (layout.tp_enabled or layout.cp_enabled):
+        return unmanaged.foreign("tensor or context parallelism")
+    if getattr(getattr(accelerator.state, "fsdp_plugin", None), "fsdp_version", 2) != 2:
+        return unmanaged.foreign("FSDP1")
+    return unmanaged.foreign("fp8") if accelerator.mixed_precision == "fp8" else lacking(Feature.CORE)
+
+
+@unmanaged.while_managed
+class ManagedAccelerator(Accelerator):
+    """Autocast comes from the model's regions, and the scaler is autoprec's."""
+
+    _session: Session
+    native_amp: bool
+    scaler: Any
+    # What `native_amp` and `scaler` were before it took over.
+    _stock: tuple[bool, Any] | None = None
+    # Why it works as a stock one does, if it does. Empty if that needs no word.
+    _unsupported: str | None = None
+
+    def __reduce__(self) -> Any:
+        # A copy belongs to no run.
+        own = ("_session", "_stock", "_unsupported", "_autoprec")
+        state = {name: value for name, value in vars(self).items() if not name.startswith(own)}
+        stock = next(cls for cls in type(self).__mro__ if not issubclass(cls, ManagedAccelerator))
+        native_amp, scaler = self._stock or (self.native_amp, self.scaler)
+        return object.__new__, (stock,), {**state, "native_amp": native_amp, "scaler": scaler}
+
+    def take_over(self, config: AutoPrecConfig, folder: Any, snapshot: Any = None) -> None:
+        """Begin a new session. Call before any `prepare`: a prepared optimizer keeps the scaler that it finds."""
+        if (plugin := getattr(self.state, "fsdp_plugin", None)) is not None:
+            # FSDP's policy would round the weights before an fp32 region sees them.
+            plugin.mixed_precision_policy = None
+        if self._stock is None:
+            self._stock = self.native_amp, self.scaler
+            # Made now, since a script may have reset accelerate's state by the time that this is needed.
+            self._stock_autocast = get_mixed_precision_context_manager(self.native_amp, self.autocast_handler)
+        config = following(config, self.mixed_precision)
+        exported: Exported = "plain" if self.mixed_precision == "no" else "autocast"
+        self._session = Session(config, self.device, folder, True, snapshot, expects_training=True, exported=exported)
+        self.native_amp, self.scaler = True, self._session.scaler
+        if self.scaler_handler is not None:
+            handler = self.scaler_handler
+            scale = self._session.plan.loss_scale or handler.init_scale
+            self.scaler.load_state_dict({**dataclasses.asdict(handler), "scale": scale})
+
+    def stand_aside(self, reason: str, autocast_on: Iterable[nn.Module] = ()) -> None:
+        """Be a stock accelerator from now on. The prepared models `autocast_on` get the wrapper that it would give."""
+        if self._unsupported is None and reason:
+            unmanaged.tell(reason)
+        was_managed, self._unsupported = self._unsupported is None, reason
+        for model in self._models if reason else ():
+            registry.leave_alone(model)
+        if not (was_managed and self._stock):
+            return
+        session = self._session
+        session.remove()
+        self.native_amp, self.scaler = self._stock
+        if self.scaler is not None and session.status.scales_loss and session.status.tally.steps:
+            self.scaler.load_state_dict(session.scaler.state_dict())
+        for optimizer in self._optimizers:
+            optimizer.scaler = self.scaler
+        for model in map(unwrap, autocast_on) if self.native_amp else ():
+            vars(model)["_original_forward"] = model.forward
+            model.forward = convert_outputs_to_fp32(self._stock_autocast(model.forward))
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        # accelerate's wrapper would hold autocast on through the fp32 reference, and cannot be pickled.
+        self.native_amp = False
+        try:
+            prepared: nn.Module = super().prepare_model(model, *args, **kwargs)
+        finally:
+            self.native_amp = True
+        self._take_in(prepared)
+        return prepared
+
+    def _take_in(self, model: nn.Module) -> None:
+        """A Trainer's own model is in the run by now. Any other that it prepares is a teacher or a reward model."""
+        if self.mixed_precision != "no":
+            self._session.add_auxiliary(model, prepared=True)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        optimizers = [
+            *(one for one in args if isinstance(one, torch.optim.Optimizer)),
+            *self._session.status.optimizers,
+        ]
+        with contextlib.ExitStack() as stack:
+            for model in (one for one in args if isinstance(one, nn.Module)):
+                shards = self.distributed_type == DistributedType.FSDP and self.is_fsdp2
+                upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * shards)
+                if shards:
+                    stack.enter_context(_ties_kept(model))
+            return super().prepare(*args, **kwargs)
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **kwargs: Any) -> Any:
+        """Without its fp32 wrapper a model is plain, as in stock. A Trainer's next step puts the plan back."""
+        if not keep_fp32_wrapper and unwrap(model) in self._session.status.models:
+            self._session.remove(merging=True)
+        return super().unwrap_model(model, keep_fp32_wrapper, *args, **kwargs)
+
+    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._session.add_optimizer(optimizer)
+        return super().prepare_optimizer(optimizer, *args, **kwargs)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        # A loop that did not ask for fp16 expects no scale on its gradients.
+        self._session.backward(loss / self.gradient_accumulation_steps, self.mixed_precision == "fp16", **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        # FSDP would keep a trial's gradients where they cannot be discarded.
+        with contextlib.nullcontext() if self.is_fsdp2 else super().no_sync(model):
+            yield
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        self.scaler.unscale_()
+
+    def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[None]:
+        return self._session.computing(getattr(autocast_handler, "enabled", True))
+
+
+@contextlib.contextmanager
+def _ties_kept(model: nn.Module) -> Iterator[None]:
+    """accelerate shards the input embedding apart, which unties the copies in an encoder and a decoder.
+
+    Where it finds no embeddings, they all fall to the root's group and stay one parameter.
+    """
+    getters = ("get_input_embeddings", "get_output_embeddings")
+    ends = [getattr(model, name, lambda: None)() for name in getters]
+    table = getattr(ends[0], "weight", None)
+    holders = [module for module in model.modules() if table is not None and module._parameters.get("weight") is table]
+    hidden = getters if any(module not in ends for module in holders) else ()
+    vars(model).update({name: lambda: None for name in hidden})
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del vars(model)[name]
+
+
+def shard_on_cpu(accelerator: Accelerator, plugin: Any) -> bool:
+    """accelerate drops an FSDP plugin on a CPU, where FSDP2 itself runs. Put it back, and say if it did."""
+    if plugin is None and is_set("ACCELERATE_USE_FSDP"):
+        plugin = FullyShardedDataParallelPlugin()
+    on_cpus = accelerator.device.type == "cpu" and accelerator.num_processes > 1
+    if plugin is None or not on_cpus or getattr(accelerator.state, "fsdp_plugin", None) is not None:
+        return False
+    PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = plugin
+    return True
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

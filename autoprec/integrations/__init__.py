@@ -1,1 +1,0 @@
-"""Front ends: thin layers between the engine and Trainer, TRL and accelerate."""

@@ -1,0 +1,1 @@
+"""CUDA's rules for fp16 on a CPU, so that a run can be rehearsed without a GPU."""

@@ -1,0 +1,1 @@
+"""A plan in force on a model."""

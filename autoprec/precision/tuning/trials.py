@@ -1,0 +1,334 @@
+"""Trying plans on one batch: until its values fit, and until its gradients are accurate. No plan is adopted here."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from autoprec.core.figures import number, percent
+from autoprec.core.plan.plan import Entry, Estimate, Plan, rounding_reason
+from autoprec.core.plan.policy import EVERYWHERE, FP16_MAX, Policy
+from autoprec.core.plan.profile import Profile, Site, operation
+from autoprec.errors import name_some
+from autoprec.precision.planning.cost import Costs, Usage
+from autoprec.precision.planning.isolate import isolate
+from autoprec.precision.planning.parts import Part, as_adam_sees, worst_part
+from autoprec.precision.planning.planner import Planner, with_ranges
+from autoprec.precision.planning.scale import SCALE_STEP, first_scale, fitting_scale, search_scale, without_scale
+from autoprec.precision.planning.search import Search
+from autoprec.precision.planning.stationary import loss_vanishes
+from autoprec.precision.profiling.meter import costs_on
+from autoprec.precision.profiling.probe import Batch, Prober, Reference, Trial
+from autoprec.precision.profiling.sketch import distance
+
+# Each round widens at least one module or lowers the scale. Real models settle in three or fewer.
+_ROUNDS = 12
+# Lower scales to try for a backward pass that fails where its profile says that it fits.
+_LOWER_SCALES = 3
+# Trials for isolating modules that no profile points to, and the share of the tolerance that they aim for.
+ISOLATING_TRIALS = 32
+_ISOLATING_MARGIN = 0.75
+# The share of a step's time that remedies in bf16 may add. A model that needs more is tried in fp16.
+_MOST_IN_BF16 = 0.05
+# fp16 replaces bf16 if its error is at most the first multiple of bf16's, and its time at most the second.
+_FP16_ERROR = 0.5
+_FP16_TIME = 1.5
+# A factor on the loss that changes nothing but the rounding of a backward pass. A gradient that moves by the second
+# figure under it is only rounding noise, as that of a key's bias is, which the softmax ignores.
+_NUDGE, _NOISE = 1.00001, 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """A plan and a loss scale, and how a batch fared under them."""
+
+    plan: Plan
+    scale: float
+    error: float = math.inf
+    # Why the batch still overflows, if it does.
+    incurable: str | None = None
+    # The estimated time of stock mixed precision on this batch.
+    stock_seconds: float = 0.0
+    # Whether that is due to one of the user's overrides.
+    is_overridden: bool = False
+    # Whether the loss is at its minimum in 16 bits, so that `error` is that of mere noise.
+    is_stationary: bool = False
+    # The pass that has given `error`.
+    trial: Trial | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The estimated time of the batch under the plan."""
+        return self.stock_seconds * (self.plan.estimate.cost if self.plan.estimate else 1.0)
+
+
+class Trials:
+    """The trials of one batch against its fp32 reference. Every rank gets the same results.
+
+    Unless the loss may be `scaled`, the plan alone has to keep the gradients in range.
+    """
+
+    def __init__(
+        self, prober: Prober, batch: Batch, reference: Reference, planner: Planner, scaled: bool = True
+    ) -> None:
+        self._prober, self._batch, self._reference, self._planner = prober, batch, reference, planner
+        self._scaled = scaled
+        # The error that a search is about.
+        self._error: Callable[[Trial], float] = lambda trial: trial.error
+        costs = costs_on(prober.ranks.device, reference.profile)
+        # Ranks with different cards must still rank the remedies alike.
+        self._costs = dataclasses.replace(costs, card=prober.ranks.gather(costs.card)[0])
+
+    @property
+    def prober(self) -> Prober:
+        return self._prober
+
+    @property
+    def profile(self) -> Profile:
+        return self._reference.profile
+
+    def within_range(self, plan: Plan, scale: float, calibrate: bool) -> Fit:
+        """`plan`, widened until the batch is within range, and a scale for it.
+
+        That is at most `scale`, unless this is the batch to `calibrate` on.
+        """
+        prober, batch, planner, profile = self._prober, self._batch, self._planner, self._reference.profile
+        plan = planner.cover_products(plan, profile)
+        # Only once: a LoRA matrix passes through tiny values on its way from zero.
+        if calibrate:
+            plan = planner.cover_underflow(plan, profile)
+        if not self._scaled:
+            plan, scale = without_scale(plan, profile, planner), 1.0
+        elif plan.needs_scale and calibrate:
+            plan, scale = first_scale(plan, profile, planner)
+        faults: list[Site] = []
+        for _ in range(_ROUNDS):
+            if self._has_scale(plan):
+                scale = fitting_scale(plan, profile, scale, planner.headroom)
+            costs = self._costs if batch.trains else None
+            trial = prober.trial(batch, self._reference, plan.policies, scale, traced=True, costs=costs)
+            wider = planner.cover_operations(plan, profile, trial.in_fp16)
+            if wider == plan and trial.finite:
+                stock = self._stock_seconds(plan, trial.usage)
+                plan = plan if plan.estimate else self._estimated(plan, trial.usage, stock)
+                stationary = loss_vanishes(trial.error, trial.loss, self._reference.loss, profile, trial.in_fp16)
+                plan, error = with_ranges(plan, profile), self._error(trial)
+                return Fit(plan, scale, error, None, stock, is_stationary=stationary, trial=trial)
+            if wider == plan:
+                faults = prober.faults(batch, profile, plan.policies)
+                wider = planner.cover_faults(plan, profile, faults)
+            if wider == plan and (override := _overridden(plan, faults)):
+                return Fit(with_ranges(plan, profile), scale, incurable=override, is_overridden=True)
+            if wider == plan and trial.forward_is_finite and (lower := self._lower_scale(plan, scale)):
+                scale = lower
+            elif wider == plan and (wider := self._isolating_fault(plan, scale, trial)) == plan:
+                break
+            plan = wider
+        if trial.raised:
+            # It does so with everything in fp32 too, where the reference did not: the measuring is at fault.
+            raise RuntimeError(trial.raised)
+        return Fit(with_ranges(plan, profile), scale, incurable=_why_incurable(faults, trial))
+
+    @functools.cached_property
+    def noise(self) -> tuple[float, Profile]:
+        """How far a second fp32 pass is from the first, and its profile, with the scores that a search needs."""
+        again = self._prober.reference(self._batch, sensitivity=True)
+        apart, size = self._prober.ranks.mean(distance(again.gradients, self._reference.gradients))
+        return math.sqrt(apart / size) if size else 0.0, again.profile
+
+    def worst_part(self, fit: Fit, harmless: float) -> Part:
+        """Up to an error that is `harmless`, it may be one whose gradient is noise: ruling that out takes a pass."""
+        part = worst_part(self._with_noise(fit.trial))
+        return part if part.error <= harmless else worst_part(self._tensors(fit.trial))
+
+    def parts_within(self, fit: Fit, limit: float, budget: int, on_trial: Callable[[float], None]) -> Fit:
+        """As `within_tolerance`, for the error of the worst part."""
+        tensors, trials = self._tensors(fit.trial), copy.copy(self)
+        trials._error = lambda trial: worst_part(self._tensors(trial)).error if trial.finite else math.inf
+        start = dataclasses.replace(fit, error=worst_part(tensors).error)
+        found = trials.within_tolerance(start, limit, budget, on_trial, as_adam_sees(self.noise[1], tensors, limit))
+        assert found.trial
+        return dataclasses.replace(found, error=found.trial.error)
+
+    def within_tolerance(
+        self, fit: Fit, tolerance: float, budget: int, on_trial: Callable[[float], None], profile: Profile | None = None
+    ) -> Fit:
+        """The fastest plan found whose error is within `tolerance`, or else the most accurate one.
+
+        `on_trial` gets the error of each plan that is tried: at most `budget`, and then ISOLATING_TRIALS more.
+        """
+        errors, profile = [], profile or self.noise[1]
+
+        def count(error: float) -> None:
+            errors.append(error)
+            on_trial(error)
+
+        if fit.plan.fast is Policy.BF16 and budget > 1:
+            found = self._search(fit, profile, tolerance, budget - 1, count, most=_MOST_IN_BF16)
+            if found.error <= tolerance:
+                return found
+            fit = self._in_fp16(fit, count)
+        if fit.error <= tolerance:
+            return fit
+        found = self._search(fit, profile, tolerance, budget - len(errors), count)
+        # The ranking has not foreseen this error, as when a module without products casts a value down.
+        return found if found.error <= tolerance else self._isolating_error(fit, tolerance, on_trial) or found
+
+    def fused(self, fit: Fit, kinds: tuple[str, ...], estimates: bool) -> Fit:
+        """`fit`, as its batch fares with these fusions. Its plan does not name them yet."""
+        costs = self._costs if estimates else None
+        trial = self._prober.trial(self._batch, self._reference, fit.plan.policies, fit.scale, False, costs, kinds)
+        plan, known = self._estimated(fit.plan, trial.usage, fit.stock_seconds), fit.plan.estimate
+        if estimates and known and plan.estimate:
+            # A run in fp32 has no fusions.
+            estimate = dataclasses.replace(
+                known, cost=plan.estimate.cost, unfused_cost=known.unfused_cost or known.cost
+            )
+            plan = dataclasses.replace(plan, estimate=estimate)
+        return dataclasses.replace(fit, plan=plan, error=trial.error, trial=trial)
+
+    def seconds(self, fit: Fit, kinds: tuple[str, ...]) -> float:
+        return self._prober.seconds(self._batch, fit.plan.policies, fit.scale, kinds)
+
+    def _with_noise(self, trial: Trial | None) -> list[Part]:
+        gradients = trial.gradients if trial else None
+        return [] if gradients is None else self._prober.parts(self._batch, gradients, self._reference)
+
+    def _tensors(self, trial: Trial | None) -> list[Part]:
+        tensors = zip(self._with_noise(trial), self._nudged, strict=True)
+        return [one if again.error < _NOISE else Part(one.name, one.weights) for one, again in tensors]
+
+    @functools.cached_property
+    def _nudged(self) -> list[Part]:
+        return self._prober.parts(self._batch, self._prober.fp32_gradients(self._batch, _NUDGE), self._reference)
+
+    def _has_scale(self, plan: Plan) -> bool:
+        return self._scaled and plan.needs_scale
+
+    def _lower_scale(self, plan: Plan, scale: float) -> float | None:
+        def peak_at(lower: float) -> float:
+            return self._prober.trial(self._batch, self._reference, plan.policies, lower, traced=False).error
+
+        return search_scale(peak_at, scale / SCALE_STEP, _LOWER_SCALES) if self._has_scale(plan) else None
+
+    def _isolating_fault(self, plan: Plan, scale: float, trial: Trial) -> Plan:
+        what = "its values are" if not trial.forward_is_finite else "its gradient is"
+        reason = f"raises in {plan.fast}" if trial.raised else f"{what} not finite in {plan.fast}"
+        found = self._isolated(Fit(plan, scale), "overflow", f"{reason}, unlike in fp32", lambda one: one.finite)
+        return found.plan if found else plan
+
+    def _isolating_error(self, fit: Fit, tolerance: float, on_trial: Callable[[float], None]) -> Fit | None:
+        def passes(trial: Trial) -> bool:
+            on_trial(error := self._error(trial))
+            return error <= tolerance * _ISOLATING_MARGIN
+
+        return self._isolated(fit, "accuracy", rounding_reason(fit.error), passes)
+
+    def _isolated(self, fit: Fit, cause: str, reason: str, passes: Callable[[Trial], bool]) -> Fit | None:
+        """`fit` with those modules in fp32 without which no trial `passes`. Any module may be among them."""
+        policies, profile = fit.plan.policies, self._reference.profile
+        pinned = {entry.module for entry in fit.plan.entries if entry.cause == "override"}
+        modules = [name for name in profile if name not in pinned and policies.get(name) is not Policy.FP32]
+        # The earlier ones are preferred: an entry for a caller covers more, and one with products costs more.
+        modules.sort(key=lambda name: (bool(profile[name].flops), not profile[name].leaf, -name.count("."), not name))
+
+        def widened(names: Sequence[str]) -> Plan:
+            return fit.plan.widened(Entry(name, Policy.FP32, cause, reason) for name in names)
+
+        def tried(names: Sequence[str], costs: Costs | None = None) -> Trial:
+            return self._prober.trial(self._batch, self._reference, widened(names).policies, fit.scale, False, costs)
+
+        needed = isolate(modules, lambda names: passes(tried(names)), ISOLATING_TRIALS - 1)
+        if needed is None:
+            return None
+        trial = tried(needed, self._costs if self._batch.trains else None)
+        plan = self._estimated(widened(needed), trial.usage, fit.stock_seconds)
+        return dataclasses.replace(fit, plan=with_ranges(plan, profile), error=self._error(trial), trial=trial)
+
+    def _in_fp16(self, fit: Fit, count: Callable[[float], None]) -> Fit:
+        """The whole model in fp16 under a loss scale, if that is clearly better than `fit`, which is in bf16."""
+        reason = f"bf16 keeps too few bits for this model; the gradient error was {percent(min(fit.error, 1e6))}"
+        entry = Entry(EVERYWHERE, Policy.FP16, "accuracy", reason, {"error": min(fit.error, 1e6)})
+        found = self.within_range(fit.plan.widened([entry]), fit.scale, calibrate=True)
+        count(found.error)
+        better = found.error <= fit.error * _FP16_ERROR and found.seconds <= fit.seconds * _FP16_TIME
+        return found if better else fit
+
+    def _search(
+        self,
+        fit: Fit,
+        profile: Profile,
+        tolerance: float,
+        budget: int,
+        count: Callable[[float], None],
+        most: float = math.inf,
+    ) -> Fit:
+        tried: list[tuple[dict[str, Policy], Trial]] = []
+
+        def measure(plan: Plan) -> float:
+            try:
+                trial = self._prober.trial(self._batch, self._reference, plan.policies, fit.scale, False, self._costs)
+                tried.append((plan.policies, trial))
+                error = self._error(trial)
+            except torch.OutOfMemoryError:
+                # Such a plan could not train either.
+                error = math.inf
+            count(error)
+            return error
+
+        cost = functools.partial(
+            dataclasses.replace(self._costs, profile=profile).share, step_seconds=fit.stock_seconds
+        )
+        plan, error = Search(fit.plan, profile, measure, cost, budget).run(fit.error, tolerance, most)
+        trial = next((trial for policies, trial in tried if policies == plan.policies), None)
+        plan = with_ranges(self._estimated(plan, trial.usage if trial else None, fit.stock_seconds), profile)
+        return dataclasses.replace(fit, plan=plan, error=error, trial=trial or fit.trial)
+
+    def _stock_seconds(self, plan: Plan, usage: Usage | None) -> float:
+        """From a pass under `plan`. A pass of stock's own would take time, and could fail."""
+        if usage is None:
+            return 0.0
+        if plan.estimate and plan.estimate.cost:
+            return (usage.seconds + self._checking_seconds(plan)) / (plan.estimate.unfused_cost or plan.estimate.cost)
+        return self._costs.stock_seconds(usage, plan.policies, plan.fast)
+
+    def _estimated(self, plan: Plan, usage: Usage | None, stock: float) -> Plan:
+        if usage is None or not usage.flops or stock <= 0:
+            return plan
+        share = usage.flops_16bit / usage.flops
+        seconds = usage.seconds + self._checking_seconds(plan)
+        estimate = Estimate(self._costs.card.name, seconds / stock, usage.fp32_seconds / stock, share)
+        return dataclasses.replace(plan, estimate=estimate)
+
+    def _checking_seconds(self, plan: Plan) -> float:
+        """Stock checks no gradients in bf16. autoprec reads them, and under a loss scale also writes them."""
+        if plan.dtype is not Policy.BF16:
+            return 0.0
+        size = sum(weight.numel() for weight in self._prober.gradients.weights if weight.requires_grad)
+        return self._costs.card.seconds(size * (8 if self._has_scale(plan) else 4))
+
+
+def _overridden(plan: Plan, faults: Sequence[Site]) -> str | None:
+    pinned = {entry.module: entry for entry in plan.entries if entry.cause == "override"}
+    for name, _ in faults:
+        if name in pinned and pinned[name].policy is not Policy.FP32:
+            return (
+                f"{name or 'the model'} overflows {pinned[name].policy}, where the {pinned[name].reason} "
+                f"keeps it (fp16 ends at {number(FP16_MAX)}). Remove that override, or set it to fp32."
+            )
+    return None
+
+
+def _why_incurable(faults: Sequence[Site], trial: Trial) -> str:
+    """For a batch that fails even with every module in fp32."""
+    advice = "Look there for a cast to 16 bits, such as .half(), and remove it."
+    if faults:
+        places = list(dict.fromkeys(f"`{operation(site)}` in {name or 'the model'}" for name, site in faults))
+        return f"{name_some(places)} is not finite under any policy. {advice}"
+    part = "backward pass of the " if trial.forward_is_finite else ""
+    return f"every module is finite in fp32, so the fault lies in the {part}loss code, outside them. {advice}"

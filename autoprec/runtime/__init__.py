@@ -1,1 +1,0 @@
-"""What runs in every step: regions, the scaler and CPU rehearsal."""

@@ -1,0 +1,1 @@
+"""Faster forms of what a model computes, and choosing among them. It needs no session."""
