@@ -21,6 +21,7 @@ import torch
 from torch import nn
 
 from autoprec.core.hardware import Hardware
+from autoprec.core.plan.policy import GROSS_ERROR
 from autoprec.weights import update
 from benchmarks import host, llama_steps, output, planted, setups
 from benchmarks.estimate import T4, TOKENS, Card, card_named
@@ -207,8 +208,8 @@ def measure(case: Case, device: str, card: Card | None, tokens: int, tiny: bool)
             row[name]["kernel_seconds"], row["profile"] = profile[0], f"{row['profile']}{name}\n{profile[1]}"
         # Last, since tracing adds hooks, for which a run gives up its loss scale.
         row[name] |= _costs(method, batch, device, card if has_estimate else None)
-    if not row["autoprec"]["gradient_error"] <= own.engine.config.tolerance:
-        row["failure"] = "the gradient error is above the tolerance"
+    if not row["autoprec"]["gradient_error"] <= GROSS_ERROR:
+        row["failure"] = "the gradient error is gross"
     if case.settings.get("compile_update") and update.attached[own.optimizer]._compiled._has_failed:
         row["failure"] = "the update was not compiled, so these are the eager one's times"
     row["peers"] = {}

@@ -89,7 +89,8 @@ def one_gpu(request, monkeypatch):
 def said(caplog):
     """What autoprec has told the user so far."""
     caplog.set_level(logging.INFO, logger="autoprec")
-    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "autoprec")
+    # The summary's sentences are wrapped.
+    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "autoprec").replace("\n    ", " ")
 
 
 def pytest_collection_finish():

@@ -32,6 +32,8 @@ class LossCode:
         self.recorder = Recorder(context.models, context.prober.snapshots, self._widen)
         # Whether a replay has given a real pass's gradients. None until one has been tried.
         self.is_faithful: bool | None = None
+        # Whether a model has been called during a backward pass.
+        self.calls_in_backward = False
         # For messages: the batch that is being recorded, if the front end knows it.
         self.inputs: Mapping[str, Any] = {}
         # The largest inputs of the calls that train, since the last backward pass.

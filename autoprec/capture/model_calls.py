@@ -83,6 +83,7 @@ class ModelCalls:
 
     def handle(self, call: GuardedCall, protects: bool = False) -> Any:
         """Make `call`. `protects` is for a session that never trains, and holds a model's outputs to fp32's."""
+        self._loss_code.calls_in_backward |= in_backward()
         if in_functorch() or in_backward() or self in this_thread.inside:
             return call.run()
         if self._is_covered and (registry.is_measuring() or not call.guard.is_method):

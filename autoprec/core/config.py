@@ -45,7 +45,7 @@ class AutoPrecConfig:
     allow_bf16: bool | str = "auto"
     warmup_steps: int | str = "auto"
     headroom: float = 4.0
-    tolerance: float | None = DEFAULT_TOLERANCE
+    tolerance: float | str | None = "auto"
     overrides: Mapping[str, str] = dataclasses.field(default_factory=dict)
     plan: Any = None
     on_bad_batch: str = "skip"
@@ -74,6 +74,16 @@ class AutoPrecConfig:
             raise AutoPrecError(f"plan is {self.plan!r}; give a Plan or the path of a saved one.")
         for key, value in checked.items():
             object.__setattr__(self, key, value)
+
+    @property
+    def demands_tolerance(self) -> bool:
+        """Whether the user has set it, so that it is to be met at any price."""
+        return isinstance(self.tolerance, float)
+
+    @property
+    def error_aim(self) -> float | None:
+        """`tolerance` as a number. None if nothing is held against fp32."""
+        return DEFAULT_TOLERANCE if isinstance(self.tolerance, str) else self.tolerance
 
     @property
     def most_warmup_steps(self) -> int:
@@ -153,11 +163,11 @@ def _headroom(value: object) -> float:
     return _number(value)
 
 
-def _tolerance(value: object) -> float | None:
-    if _word(value) in ("none", "null"):
-        return None
+def _tolerance(value: object) -> float | str | None:
+    if _word(value) in ("auto", "none", "null"):
+        return "auto" if _word(value) == "auto" else None
     if not 0 < _number(value) < math.inf:
-        raise AutoPrecError(f"tolerance is {value!r}; use a fraction above 0, such as 0.05 for 5%, or None.")
+        raise AutoPrecError(f"tolerance is {value!r}; use auto, a fraction above 0, such as 0.05 for 5%, or None.")
     return _number(value)
 
 

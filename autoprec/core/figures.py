@@ -16,3 +16,12 @@ def percent(fraction: float) -> str:
 def size(count: float) -> str:
     """Bytes as messages show them: 1.5 GiB or 0.25 MiB."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"
+
+
+def against_stock(ratio: float) -> str:
+    """A time as a multiple of stock's, to go before "stock's": 12% longer than, or 2.5 times as long as."""
+    if abs(ratio - 1) < 0.03:
+        return "about as long as"
+    if ratio >= 2:
+        return f"{ratio:.1f} times as long as"
+    return f"{ratio - 1:.0%} longer than" if ratio > 1 else f"{1 - ratio:.0%} less time than"

@@ -87,6 +87,8 @@ class Progress:
     errors: list[float] = dataclasses.field(default_factory=list)
     # The error that a search has had to leave above the tolerance, or 0.
     out_of_reach: float = 0.0
+    # The errors that one batch has shown, of the "whole" gradient or a "part", until the next confirms them or not.
+    unconfirmed: dict[str, float] = dataclasses.field(default_factory=dict)
     # The values of `steps` at the next check against fp32 (0 if none is scheduled) and at the last one.
     next_check: int = 0
     last_check: int = 0

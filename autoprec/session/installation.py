@@ -90,7 +90,7 @@ class Installation:
 
     def apply(self, with_fusions: bool = True) -> None:
         context, plan = self._context, self._context.tuner.plan
-        context.models.apply(plan.policies)
+        context.models.apply(context.tuner.policies)
         if with_fusions:
             context.models.fuse(plan.fused if context.gradients.optimizers else ())
 
@@ -106,6 +106,7 @@ class Installation:
         self._stepped.update(map(id, stepped))
         if self._stepped.issuperset(map(id, self._context.gradients.optimizers)):
             self._stepped.clear()
+            self._context.tuner.end_step(self._context.prober)
             self._context.models.fuse(self._context.tuner.plan.fused)
 
     def remove(self, with_merging: bool) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,11 +16,12 @@ from torch.optim import Optimizer
 
 from autoprec._compat.patching import patched
 from autoprec.backends.shards import can_replace
+from autoprec.core.clock import has_clock, now
 from autoprec.core.config import AutoPrecConfig
 from autoprec.core.figures import percent
 from autoprec.core.plan.policy import Policy
 from autoprec.core.plan.summary import ENOUGH_KEPT
-from autoprec.core.plan.weight_storage import MOST_SUMMED, Storage, Updates, reason_for_fp32
+from autoprec.core.plan.weight_storage import ADAPTERS, ASKED_FOR, MOST_SUMMED, Storage, Updates, reason_for_fp32
 from autoprec.core.tensors import DTYPES, HALVES
 from autoprec.precision.tuning.context import Context
 from autoprec.weights import measuring, saving, upcasting, update
@@ -112,6 +113,22 @@ class MasterWeights:
     @contextlib.contextmanager
     def updating(self, optimizer: Optimizer) -> Iterator[None]:
         """Surrounds `optimizer.step()`."""
+        timing, device = self._context.tuner.plan.timing, self._context.ranks.device
+        if timing is None or timing.update or not has_clock(device):
+            with self._updating(optimizer, None):
+                yield
+            return
+        start, times = now(device), list[float]()
+        with self._updating(optimizer, lambda *both: times.extend(both)):
+            yield
+        # A first step also makes the optimizer's state, which only the update of 16-bit weights can leave out.
+        own, stock = times or [now(device) - start] * 2
+        self._context.tuner.note(
+            timing=dataclasses.replace(timing, update=own, stock_update=stock, batches=self._passes)
+        )
+
+    @contextlib.contextmanager
+    def _updating(self, optimizer: Optimizer, on_times: Callable[[float, float], None] | None) -> Iterator[None]:
         context, updates = self._context, self._context.tuner.plan.updates
         # A closure makes the run's first pass, and so fills in the plan, only within the step.
         is_known = updates.kept is not None if updates else context.progress.steps > 0
@@ -120,7 +137,9 @@ class MasterWeights:
             self.upcast_where_needed()
         if optimizer in update.attached:
             say = functools.partial(context.journal.once, "storage")
-            options = Options(context.config.compile_update, context.from_replicas, say, self._note_figures, is_known)
+            options = Options(
+                context.config.compile_update, context.from_replicas, say, self._note_figures, is_known, on_times
+            )
             with patched(update.attach(optimizer), "options", options):
                 yield
             if optimizer not in self._described:
@@ -151,6 +170,9 @@ class MasterWeights:
         if weights and (updates is None or updates.weights != count):
             updates = Updates(_POLICIES[_loaded_as(max(weights, key=torch.numel))], count)
         tuner.note(storage=tuple(storage), updates=updates)
+        # The summary has no room for these reasons.
+        for reason in {one.reason for one in storage if one.weight is Policy.FP32} - {ADAPTERS, ASKED_FOR}:
+            context.journal.say(f"weights train in fp32, which doubles their memory: {reason}.")
 
     def remove(self) -> None:
         self._until_removed.close()
@@ -185,7 +207,7 @@ class MasterWeights:
 
     def _note_figures(self, figures: Figures) -> None:
         context, journal, before = self._context, self._context.journal, self._context.tuner.plan
-        tuner, tolerance = context.tuner, context.config.tolerance
+        tuner, tolerance = context.tuner, context.config.error_aim
         if figures.kept is not None and before.updates is not None:
             tuner.note(updates=dataclasses.replace(before.updates, kept=round(figures.kept, 4)))
         if figures.error is not None and tolerance is not None:

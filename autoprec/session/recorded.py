@@ -137,6 +137,8 @@ class RecordedLoss:
             # A loss without a call may be a penalty, or a zero that skips its batch. The step's end tells.
             if verifies and all(calls):
                 verifier.cannot_verify(causes.NOT_RECORDED, record.kind)
+            elif verifies and any(context.ranks.gather(self._loss_code.calls_in_backward)):
+                verifier.cannot_verify(causes.CALLS_IN_BACKWARD, record.kind)
             return
         before, loss, replayed = self._conditions(), last.loss, last.replayed
         with last.keeping_state():

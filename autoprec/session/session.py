@@ -215,7 +215,7 @@ class Session:
         if outcome and run.steps and not run.applied:
             raise self.journal.stop(f"no step changed the weights. The last time, {outcome.cause}")
         if progress.warmup_left and progress.calibrated:
-            announcements.show_plan(self.journal, self.plan, progress, self.config)
+            announcements.show_plan(self.journal, self.plan, progress, self.config, self._tuner.allowed_error)
         self.journal.save_plan(self.plan)
 
     def release(self) -> None:

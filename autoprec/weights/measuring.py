@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 
+from autoprec.core.clock import now
 from autoprec.core.tensors import to_host
 from autoprec.weights.formats import LEAST_LARGE, sample_of
+from autoprec.weights.optimizers import step_on
 from autoprec.weights.options import Figures
 from autoprec.weights.stored import ExtraBits, Part, StoredWeight, update
 
 _TENSORS, _ELEMENTS = 8, 1024
 # Rounding is new in each step, while momentum carries an update over some tens. Fewer steps overstate the error.
 _FOLLOWED_STEPS, _LONGEST_GAP = 32, 1024
+# The elements of the tensor on which stock's step is timed, and those in each of its rows.
+_TIMED, _TIMED_WIDTH = 2**22, 1024
 
 
 @dataclasses.dataclass
@@ -137,3 +141,17 @@ def _errors(shadows: Sequence[tuple[_Shadow, int]]) -> tuple[float | None, float
         return None, 0.0
     # A single dither is not yet the mean of many, so allow twice the expected noise.
     return math.sqrt(apart / whole) if math.isfinite(apart + whole) else None, 2 * math.sqrt(noise / whole)
+
+
+def stock_seconds(weights: Sequence[StoredWeight]) -> float:
+    """What the optimizer's own step would take on `weights`, from its second step on a made-up tensor."""
+    largest = max(weights, key=lambda one: one.size_of(...))
+    total, rows = sum(one.size_of(...) for one in weights), max(min(largest.size_of(...), _TIMED) // _TIMED_WIDTH, 1)
+    sample = torch.ones(rows, _TIMED_WIDTH, dtype=largest.weight.dtype, device=largest.weight.device)
+    sample.grad, states = torch.ones_like(sample), {sample: dict[str, Any]()}
+    if largest.is_sparse:
+        return 0.0
+    for _ in range(2):
+        start = now(sample.device)
+        step_on(largest.optimizer, largest.group, states, {id(sample): largest.settings})
+    return (now(sample.device) - start) * total / sample.numel()

@@ -28,3 +28,5 @@ class Options:
     # With this, updates are measured from time to time, and as soon as possible until it `has_figures`.
     on_figures: Callable[[Figures], None] | None = None
     has_figures: bool = False
+    # Gets the seconds that this update has taken, and those that stock's would have. On a GPU that costs host syncs.
+    on_times: Callable[[float, float], None] | None = None

@@ -14,10 +14,11 @@ import torch
 from torch.optim import Optimizer
 
 from autoprec.backends.shards import can_replace
+from autoprec.core.clock import now
 from autoprec.weights import proof
 from autoprec.weights.bits import BitStore, have_room
 from autoprec.weights.compiled import CompiledAdam
-from autoprec.weights.measuring import Shadows, follow_fp32, rate_is_up
+from autoprec.weights.measuring import Shadows, follow_fp32, rate_is_up, stock_seconds
 from autoprec.weights.optimizers import family_of, halves_in, is_cast, takes_stand_ins, updates_shards
 from autoprec.weights.options import Options
 from autoprec.weights.stored import StoredWeight, update_in_pieces
@@ -101,7 +102,10 @@ class Update:
     def _update_in_pieces(self, optimizer: Optimizer) -> None:
         weights, report = self._stored(optimizer, lambda weight: weight.grad is not None), self.options.on_figures
         measure = self._shadows.follow(weights, not self.options.has_figures) if report else lambda: None
+        start = now(weights[0].weight.device) if self.options.on_times and weights else None
         update_in_pieces(weights, self._compiled.for_step(weights, self.options))
+        if self.options.on_times and start is not None:
+            self.options.on_times(now(weights[0].weight.device) - start, stock_seconds(weights))
         if report and (figures := measure()):
             report(figures)
         gradients = [(one.weight, one.weight.grad) for one in weights]

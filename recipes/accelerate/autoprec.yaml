@@ -8,7 +8,7 @@ fuse: true
 compile_update: auto
 warmup_steps: auto
 headroom: 4
-tolerance: 0.05
+tolerance: auto
 verify_every: auto
 overrides: {} # such as {lm_head: fp32}
 on_bad_batch: skip

@@ -114,7 +114,7 @@ def policy_ratio():
 @every
 @pytest.mark.parametrize("make_loss", [regression, distillation, policy_ratio])
 def test_a_loss_outside_the_model_is_the_one_that_is_verified(make_loss, front_end, tmp_path):
-    script = Script(network(100.0), features(), make_loss, "bf16")
+    script = Script(network(100.0), features(), make_loss, "bf16", {"tolerance": 0.05})
     plan = script.run(front_end, tmp_path)
     assert min(script.stock_errors()) > 0.08
     assert_like_fp32(script.errors())
@@ -135,7 +135,7 @@ def test_the_losss_own_rounding_is_measured_and_gets_a_policy(front_end, tmp_pat
     def plain(model, x):
         return (model(x) - x).square().mean()
 
-    script = Script(network(), features(), lambda: in_fp32, "bf16")
+    script = Script(network(), features(), lambda: in_fp32, "bf16", {"tolerance": 0.05})
     assert "@loss" in script.run(front_end, tmp_path).policies
     assert min(script.stock_errors()) > 0.1
     assert_like_fp32(script.errors())

@@ -22,7 +22,7 @@ def plan_of(model, **config):
 
 def test_a_plan_prints_its_reasons_and_survives_a_round_trip(tmp_path):
     plan = plan_of(cases.mt5())
-    assert re.search(rf"{WO} +fp32-result +output reaches [\d,]+, and fp16 ends at 65,504", str(plan))
+    assert re.search(rf"{WO} +fp32-result +output reaches [\d,]+, and fp16 ends at 65,504", plan.details)
     assert "gradient error against fp32: 0." in str(plan)
     plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == plan

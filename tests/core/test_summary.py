@@ -65,7 +65,7 @@ def test_a_run_says_that_it_warms_up_then_its_verdict_and_so_does_one_from_its_p
     assert caplog.text.index("warming up") < caplog.text.index("Stock fp16 would have overflowed")
     caplog.clear()
     train(engine_for(model := cases.mt5(), plan=engine.plan), model, 2)
-    assert (caplog.text.count(engine.plan.verdict), "warming up" in caplog.text) == (1, False)
+    assert (caplog.text.replace("\n    ", " ").count(engine.plan.verdict), "warming up" in caplog.text) == (1, False)
     report = autoprec.report(tmp_path)
     assert str(report).splitlines()[1] == engine.plan.verdict
     assert report._repr_html_().index("would have overflowed") < report._repr_html_().index("Ranges by layer")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers as tf
 from accelerate.state import AcceleratorState
 from datasets import Dataset
-from support import arguments, trainer_for
+from support import arguments, assert_like_fp32, trainer_for
 from torch import nn
 
 from autoprec import AutoPrecAccelerator, protect, with_autoprec
@@ -382,7 +382,7 @@ def test_trls_stored_log_probabilities_give_fp32s_gradients(name, settings, tmp_
     exact = steps(kind, bf16=False)
     # DPO's stock run also leaves its log-probabilities in the data set's cache.
     assert max(map(gradient_error, steps(kind, bf16=True), exact)) > 0.05
-    assert 0 < max(map(gradient_error, steps(with_autoprec(kind), bf16=True), exact)) < 0.05
+    assert_like_fp32(list(map(gradient_error, steps(with_autoprec(kind), bf16=True), exact)))
 
 
 @pytest.mark.parametrize("name", ["DPO", "KTO"])

@@ -22,7 +22,7 @@ def test_a_version_2_plan_opens_whole():
     assert (plan.dtype, plan.fast) == (Policy.BF16, Policy.FP16)
     assert {Policy.FP32_RESULT, Policy.CENTRED} <= set(plan.policies.values())
     assert "fp16 in place of bf16" in str(plan)
-    assert "estimated time against stock" in str(plan)
+    assert "longer than stock's (estimated for the T4)" in str(plan)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_outputs_that_fade_out_later_bring_a_check_forward(tmp_path):
         if step == 10:
             model.parts[0][0].weight.data *= 1e-6
 
-    found = run("plain", model(), batches(30), tmp_path, fade)
+    found = run("plain", model(), batches(30), tmp_path, fade, tolerance=0.05)
     assert found.errors[30] < 0.05
 
 

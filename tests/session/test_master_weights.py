@@ -106,7 +106,7 @@ def test_trainer_tells_of_it_and_saves_what_stock_saves(tmp_path, said):
     settings = {"learning_rate": 1e-5, "save_strategy": "steps", "save_steps": 4, "warmup_steps": 2, **BF16}
     trainer = trained(model_in(), cases.rows(BATCHES), tmp_path, **settings)
     assert "step 2: Stock bf16 would have had sound gradients, but its bf16 weights would keep" in said()
-    assert "180,608 weights stay in bf16, and the optimizer keeps 8 or 16 more bits of each" in said()
+    assert "180,608 weights stay in bf16, and the optimizer keeps more bits of each" in said()
     assert 0 < logged(trainer, "update_error")[0] < 0.1
     plan = Plan.load(tmp_path)
     assert 0 < plan.updates.kept < 0.2

@@ -162,7 +162,7 @@ def test_only_an_optimizer_that_cannot_be_given_copies_has_its_weights_upcast(ma
     engine = AutoPrec(model, make(model.parameters()), BF16)
     engine.backward(lambda: loss(model, 0))
     assert {weight.dtype for weight in model.parameters()} == {dtype}
-    assert ("LBFGS, as it is set up, cannot be given fp32 copies" in str(engine.plan)) == (dtype is torch.float32)
+    assert ("LBFGS, as it is set up, cannot be given fp32 copies" in engine.plan.details) == (dtype is torch.float32)
 
 
 def test_weights_that_no_optimizer_holds_keep_their_dtype():

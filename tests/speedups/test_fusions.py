@@ -272,7 +272,7 @@ def test_a_fusion_that_is_further_off_is_dropped_alone(monkeypatch, said):
     found = gradients_under(engine, model)[0]
     assert engine.plan.fused == tuple(kind for kind in EVERY_KIND if kind != "norm")
     assert "step 2: no longer fused: 5 RMS norms, as the gradient error would rise from" in said()
-    assert "not fused: 5 RMS norms" in str(engine.plan)
+    assert "not fused: 5 RMS norms" in engine.plan.details
     engine.remove()
     assert gradient_error(found, fp32_gradients(model, [BATCH])) < 0.003
 
@@ -292,14 +292,14 @@ def test_a_fusion_that_the_card_runs_slower_is_dropped(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(Prober, "seconds", lambda *args: timed(*args) * (1.5 if "gated" in args[-1] else 1))
     engine = warmed_up(adapted(cases.causal().half().cuda()))
-    assert "not fused: 2 gated products, as a pass took 1.50 times as long" in str(engine.plan)
+    assert "not fused: 2 gated products, as a pass took 1.50 times as long" in engine.plan.details
     assert len(engine.plan.fused) == 4
 
 
 def test_a_saved_plan_and_a_pickle_keep_their_fusions(tmp_path):
     model = adapted(cases.causal().half())
     fresh, engine = copy.deepcopy(model), warmed_up(model)
-    assert "fused, to save time and memory: 14 LoRA layers, 5 RMS norms, 2 gated products" in str(engine.plan)
+    assert "fused, to save time and memory: 14 LoRA layers, 5 RMS norms, 2 gated products" in engine.plan.details
     assert engine.plan.estimate.cost < engine.plan.estimate.unfused_cost
     engine.plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == engine.plan

@@ -51,7 +51,7 @@ class AuxiliaryModels:
             self._prefixes.add(found.prefix)
             if any(map(is_found, self._context.config.overrides)):
                 tuner.replace_plan(self._placement.place(tuner.plan, models, training=False))
-        models.apply(tuner.plan.policies)
+        models.apply(tuner.policies)
         if entries and found.root is root:
             named = [dataclasses.replace(one, module=f"{found.prefix}.{one.module}".strip(".")) for one in entries]
             self._context.adopt_alone(tuner.plan.widened(named))

@@ -13,7 +13,7 @@ FUSIONS = {
     "cross-entropy": ("cross-entropy", "cross-entropies"),
 }
 # Two 16-bit passes that round at other places differ in their error by up to this factor, or by this much.
-_NOISE_FACTOR, _NOISE = 1.25, 0.003
+_NOISE_FACTOR, _NOISE = 1.5, 0.003
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from autoprec.core.figures import percent
+from autoprec.core.figures import against_stock, percent
 from autoprec.core.files import read_json, write_atomically
 from autoprec.core.plan import summary
 from autoprec.core.plan.fusions import FUSIONS, Fusion
@@ -25,7 +25,7 @@ PLAN_VERSION = 2
 _ABOUT_AS_FAST = 1.1
 _NOTICEABLE = 1.05
 # The keys that a saved plan has only if there is something to say.
-_OPTIONAL = ("measured", "updates", "storage", "update_error", "fusions")
+_OPTIONAL = ("measured", "timing", "updates", "storage", "update_error", "fusions")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,29 @@ class Estimate:
         return self.cost > _NOTICEABLE and self.fp32_cost <= self.cost * _ABOUT_AS_FAST
 
     def __str__(self) -> str:
-        return f"estimated time against stock: {self.cost:.2f}x, and {self.fp32_cost:.2f}x in fp32 ({self.card})"
+        own, in_fp32 = against_stock(self.cost), against_stock(self.fp32_cost)
+        return f"By an estimate for the {self.card}, a pass takes {own} stock's, and one in fp32 {in_fp32} that."
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """What warm-up has measured of a step under the plan, and of the same step in stock, in seconds."""
+
+    device: str
+    passes: float
+    stock_passes: float
+    update: float = 0.0
+    stock_update: float = 0.0
+    # The passes are timed on one batch. A step has so many.
+    batches: float = 1.0
+
+    @property
+    def step(self) -> float:
+        """As a multiple of stock's time."""
+        return (self.batches * self.passes + self.update) / (self.batches * self.stock_passes + self.stock_update or 1)
+
+    def __str__(self) -> str:
+        return f"A step takes {against_stock(self.step)} stock's (measured on this {self.device})."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +139,7 @@ class Plan:
     unverified: str | None = None
     # Times differ between ranks and between repeats of a run, whose plans are equal all the same.
     measured: Measured | None = dataclasses.field(default=None, compare=False)
+    timing: Timing | None = dataclasses.field(default=None, compare=False)
     # These three follow from this run's optimizer and learning rate, so a run from a saved plan finds them anew.
     updates: Updates | None = dataclasses.field(default=None, compare=False)
     storage: tuple[Storage, ...] = dataclasses.field(default=(), compare=False, repr=False)
@@ -173,7 +196,11 @@ class Plan:
     def with_entries(self, entries: Iterable[Entry]) -> Plan:
         """This plan with other entries. Its estimate and times stay only if every policy does."""
         plan = dataclasses.replace(self, entries=tuple(entries))
-        return plan if plan.policies == self.policies else dataclasses.replace(plan, estimate=None, measured=None)
+        return (
+            plan
+            if plan.policies == self.policies
+            else dataclasses.replace(plan, estimate=None, measured=None, timing=None)
+        )
 
     @property
     def verdict(self) -> str | None:
@@ -182,6 +209,11 @@ class Plan:
 
     def __str__(self) -> str:
         return summary.text(self)
+
+    @property
+    def details(self) -> str:
+        """All that the summary leaves out: each entry with its reason, the fusions and the storage."""
+        return summary.details(self)
 
     def _repr_html_(self) -> str:
         return summary.html(self)
@@ -219,6 +251,7 @@ class Plan:
                 layers=tuple(_layer(layer) for layer in data.get("layers", ())),
                 estimate=_of_card(Estimate, data.get("estimate")),
                 measured=_of_card(Measured, data.get("measured")),
+                timing=_of_card(Timing, data.get("timing")),
                 updates=_updates(data.get("updates")),
                 fusions=tuple(_fusion(one) for one in data.get("fusions", ())),
                 storage=tuple(_storage(one) for one in data.get("storage", ())),
@@ -281,8 +314,9 @@ def _entry(data: dict[str, Any]) -> Entry:
 def _of_card(kind: Any, data: dict[str, Any] | None) -> Any:
     if data is None:
         return None
-    names = (one.name for one in dataclasses.fields(kind)[1:] if one.default is not None or one.name in data)
-    return kind(str(data["card"]), *(_finite(data[name]) for name in names))
+    card, *figures = dataclasses.fields(kind)
+    names = (one.name for one in figures if one.default is not None or one.name in data)
+    return kind(str(data[card.name]), *(_finite(data[name]) for name in names))
 
 
 def _fusion(data: dict[str, Any]) -> Fusion:

@@ -12,6 +12,9 @@ FP16_MAX = 65504.0
 FP16_MIN_NORMAL = 2.0**-14
 # GradScaler's first loss scale.
 STOCK_SCALE = 2.0**16
+# Where the user sets no tolerance: a gradient error beyond the first figure is cured at any price. bf16 as it comes
+# may be off by the second times the default tolerance, as healthy models are on some batches.
+GROSS_ERROR, HEALTHY_BF16 = 0.2, 2
 FP16_MIN_SUBNORMAL = 2.0**-24
 
 # Stands in a plan where a module's name would. Its policy replaces the format that the run asked for.

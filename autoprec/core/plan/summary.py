@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autoprec.core.config import DEFAULT_TOLERANCE
-from autoprec.core.figures import number, percent
+from autoprec.core.figures import against_stock, number, percent
 from autoprec.core.plan.names import LOSS, abbreviate, is_adapter, role
-from autoprec.core.plan.policy import EVERYWHERE, FP16_MAX, STOCK_SCALE, Policy
+from autoprec.core.plan.policy import EVERYWHERE, FP16_MAX, HEALTHY_BF16, STOCK_SCALE, Policy
 from autoprec.core.plan.remedies import REMEDIES, operand_format
 from autoprec.core.plan.weight_storage import ADAPTERS, Updates
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # Stock counts as fine only if its weights keep this share of an update.
 ENOUGH_KEPT = 0.95
+_LINES, _COLUMNS = 12, 80
 
 
 def verdict(plan: Plan) -> str | None:
@@ -39,9 +41,46 @@ def _lost_updates(updates: Updates) -> str:
     return f"its {updates.dtype} weights would keep {updates.kept:.0%} of each update"
 
 
-def text(plan: Plan) -> str:
+def text(plan: Plan, is_saved: bool = False) -> str:
+    """The summary. It fits a terminal, and the entries get the lines that are left."""
+    top = [
+        *_wrapped(verdict(plan), 3, "autoprec: "),
+        *_wrapped(headline(plan), 2, "  " if verdict(plan) else "autoprec: "),
+    ]
+    more = "as measured when the saved plan was made" if is_saved else "`autoprec report` and `plan.details` have more"
+    kept = [f"fused: {', '.join(plan.fused)}"] * bool(plan.fused) + _stored(plan, briefly=True)[:1]
+    bottom = [line for one in (*_error_lines(plan)[-1:], _pace(plan)) for line in _wrapped(one, 2)]
+    bottom = [*(line for one in kept for line in _wrapped(one, 1)), *bottom, f"  ({more})"]
+    rows, room = [(policy, label) for label, policy, _ in _rows(plan.entries)], _LINES - len(top) - len(bottom)
+    if rows and room < 1:
+        bottom, room = bottom[1:], room + 1
+    width = max((len(policy) for policy, _ in rows), default=0)
+    entries = [f"  {policy:<{width}}  {_end_of(label, _COLUMNS - width - 4)}" for policy, label in rows]
+    if len(entries) > room:
+        counts = Counter(str(entry.policy) for entry in plan.entries).most_common()
+        entries = [*entries[: room - 1], *_wrapped(f"in all: {', '.join(f'{n} {name}' for name, n in counts)}", 1)]
+    return "\n".join([*top, *entries, *bottom])
+
+
+def details(plan: Plan) -> str:
     lines = [verdict(plan), headline(plan), *describe(plan.entries), *figure_lines(plan), *glossary(plan)]
-    return "autoprec: " + "\n  ".join(filter(None, lines))
+    return "\n  ".join(filter(None, lines))
+
+
+def _wrapped(sentence: str | None, most: int, start: str = "  ") -> list[str]:
+    settings: dict[str, Any] = {"max_lines": most, "placeholder": " ...", "break_on_hyphens": False}
+    return textwrap.wrap(sentence or "", _COLUMNS, initial_indent=start, subsequent_indent="    ", **settings)
+
+
+def _end_of(name: str, most: int) -> str:
+    return name if len(name) <= most else f"...{name[3 - most :]}"
+
+
+def _pace(plan: Plan) -> str | None:
+    """A pass that was too short to time has an estimate, which leaves out the optimizer."""
+    if plan.timing or not plan.estimate:
+        return str(plan.timing) if plan.timing else None
+    return f"A pass takes {against_stock(plan.estimate.cost)} stock's (estimated for the {plan.estimate.card})."
 
 
 def html(plan: Plan) -> str:
@@ -89,13 +128,13 @@ def describe(entries: Iterable[Entry]) -> list[str]:
 
 def figure_lines(plan: Plan) -> list[str]:
     """The lines under the entries: the error, and the cost in memory and time."""
-    lines = []
-    if plan.gradient_error is not None:
-        lines.append(f"gradient error against fp32: {percent(plan.gradient_error)}")
-    if plan.unverified is not None:
-        lines.append(f"not verified: {plan.unverified}")
-    lines += [*fusion_lines(plan), *storage_lines(plan)]
-    return lines + [str(figures) for figures in (plan.measured, plan.estimate) if figures is not None]
+    times = [str(figures) for figures in (plan.timing, plan.measured, plan.estimate) if figures is not None]
+    return [*_error_lines(plan), *fusion_lines(plan), *storage_lines(plan), *times]
+
+
+def _error_lines(plan: Plan) -> list[str]:
+    error = [] if plan.gradient_error is None else [f"gradient error against fp32: {percent(plan.gradient_error)}"]
+    return error + [f"not verified: {plan.unverified}"] * (plan.unverified is not None)
 
 
 def fusion_lines(plan: Plan) -> list[str]:
@@ -106,6 +145,16 @@ def fusion_lines(plan: Plan) -> list[str]:
 
 def storage_lines(plan: Plan) -> list[str]:
     """What has become of the trainable weights that were loaded in 16 bits."""
+    lines = _stored(plan, briefly=False)
+    if plan.update_error is not None:
+        noise = ", with the noise of rounding, which averages out" * (plan.update_error > DEFAULT_TOLERANCE)
+        lines.append(
+            f"update error against fp32, before a pass or a save rounds it: {percent(plan.update_error)}{noise}"
+        )
+    return lines
+
+
+def _stored(plan: Plan, briefly: bool) -> list[str]:
     upcast, kept = Counter[str](), Counter[tuple[Policy, bool]]()
     for one in plan.storage:
         if one.weight is not Policy.FP32:
@@ -114,15 +163,16 @@ def storage_lines(plan: Plan) -> list[str]:
             upcast[one.reason] += one.elements
     lines = [
         f"{count:,} weights stay in {dtype}, and "
-        + ("the optimizer keeps 8 or 16 more bits of each" if has_bits else "are rounded stochastically")
+        + ("the optimizer keeps more bits of each" if has_bits else "are rounded stochastically")
         for (dtype, has_bits), count in kept.most_common()
     ]
     for reason, count in upcast.most_common():
-        cost = "" if reason == ADAPTERS and kept else ", which doubles their memory, with gradients and optimizer state"
+        cost = (
+            ""
+            if briefly or (reason == ADAPTERS and kept)
+            else ", which doubles their memory, with gradients and optimizer state"
+        )
         lines.append(f"{count:,} weights train in fp32{cost}: {reason}")
-    if plan.update_error is not None:
-        noise = ", with the noise of rounding, which averages out" * (plan.update_error > DEFAULT_TOLERANCE)
-        lines.append(f"update error against fp32: {percent(plan.update_error)}{noise}")
     return lines
 
 
@@ -155,7 +205,7 @@ def _fate_of_gradients(plan: Plan) -> tuple[str, bool] | None:
         return None
     if plan.entries:
         return "was not measured, because your overrides were in force", False
-    if plan.gradient_error > DEFAULT_TOLERANCE:
+    if plan.gradient_error > DEFAULT_TOLERANCE * (HEALTHY_BF16 if plan.dtype is Policy.BF16 else 1):
         return f"would have been inexact, as this run is: the gradient error is {percent(plan.gradient_error)}", False
     if (plan.loss_scale or 0) > STOCK_SCALE:
         return (

@@ -8,7 +8,7 @@ from autoprec.core.config import AutoPrecConfig
 from autoprec.core.plan.names import is_adapter
 from autoprec.core.plan.policy import Policy
 
-ADAPTERS = "they are adapters"
+ADAPTERS, ASKED_FOR = "they are adapters", "the settings ask for fp32"
 # A bf16 sum of so many gradients is about 1% off, and from twice as many on it begins to drop them.
 MOST_SUMMED = 128
 
@@ -41,5 +41,5 @@ class Updates:
 def reason_for_fp32(name: str, config: AutoPrecConfig) -> str | None:
     """Why the trainable weight `name` is upcast in any run with these settings, if it is."""
     if config.storage == "fp32" or config.dtype == "fp32":
-        return "the settings ask for fp32"
+        return ASKED_FOR
     return ADAPTERS if is_adapter(name) else None

@@ -31,6 +31,8 @@ _WORTH_MARGIN = 0.02
 _MARGIN = 0.6
 _THIN_MARGIN = 0.75
 _LEAST_MARGIN = 0.9
+# Trials that are left for taking groups out, however many the bisection has used.
+_PRUNING_TRIALS = 2
 # Errors within this factor of each other count as alike.
 _NEAR = 1.1
 
@@ -54,8 +56,8 @@ class _Move:
 class Search:
     """Finds a plan that is accurate enough and adds little time.
 
-    `measure` gives a plan's gradient error, and is called at most `budget` times. `cost` gives the share of a
-    step's time that a module adds under a policy.
+    `measure` gives a plan's gradient error, and is called at most `budget` times until one passes. `cost` gives the
+    share of a step's time that a module adds under a policy.
 
     Moves are ranked by estimated gain per cost. A bisection finds how many of them are needed, and then
     whole groups are taken out again where they can be, since the estimate overrates some.
@@ -87,6 +89,7 @@ class Search:
             if best > max(tolerance, error / 2):
                 return self._plan, error
             target = max(best, min(best * _NEAR, tolerance * _LEAST_MARGIN)) if best <= tolerance else best * _NEAR
+        self._budget = max(self._budget, _PRUNING_TRIALS)
         moves, best = self._pruned(moves, best, target, tolerance * _THIN_MARGIN)
         return self._with(moves), best
 
@@ -114,10 +117,10 @@ class Search:
         failing, passing = 0, len(moves) + 1
         if moves and self._known.get(tuple(moves), math.inf) <= target:
             passing, errors[len(moves)] = len(moves), self._try(moves)
-        # Two trials are kept for taking groups out, once something has passed.
-        while passing - failing > 1 and self._budget > (2 if passing <= len(moves) else 0):
+        # Once something has passed, the bisection goes to its end, or a last large step would stay in the plan.
+        while passing - failing > 1 and (passing <= len(moves) or self._budget > 0):
             # Start small: most models need little.
-            aim = max(3 * spent[failing], _FIRST_TRY) if self._budget > 1 else math.inf
+            aim = max(3 * spent[failing], _FIRST_TRY) if self._budget > 1 or passing <= len(moves) else math.inf
             if passing <= len(moves):
                 if spent[passing] - spent[failing] < _WORTH_A_TRIAL:
                     break

@@ -55,6 +55,15 @@ class InFp32(LocalMode):
         return run_in_fp32(func, args, kwargs)
 
 
+class NudgedFp32(InFp32):
+    """Each product is a few of fp32's last bits larger. A gradient that notices is no more than rounding noise."""
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = run_in_fp32(func, args, kwargs)
+        is_product = func in _PRODUCTS or func is aten.convolution.default
+        return output.mul_(1 + 2**-22) if is_product and output.dtype is torch.float32 else output
+
+
 @functools.cache
 def computes(func: Any) -> bool:
     """Whether an operator makes values, as opposed to views, empty storage or communication."""

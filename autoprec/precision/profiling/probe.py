@@ -12,6 +12,7 @@ import torch
 
 from autoprec._compat.features import Feature, lacking
 from autoprec.backends.shards import local
+from autoprec.core.clock import now
 from autoprec.core.memory import is_out_of_memory
 from autoprec.core.own_errors import raise_if_own
 from autoprec.core.plan.policy import Policy
@@ -28,7 +29,7 @@ from autoprec.precision.profiling.agreement import failing_together
 from autoprec.precision.profiling.conditions import alike_in_any_dtype, true_fp32
 from autoprec.precision.profiling.fallbacks import FallbackRunner, Fallbacks, MemoryMode
 from autoprec.precision.profiling.flex import dense_flex_attention
-from autoprec.precision.profiling.fp32 import InFp32
+from autoprec.precision.profiling.fp32 import InFp32, NudgedFp32
 from autoprec.precision.profiling.meter import Meter
 from autoprec.precision.profiling.nan_source import NanSource, NanTracer
 from autoprec.precision.profiling.paging import Paging
@@ -38,6 +39,8 @@ from autoprec.precision.profiling.trace import Trace
 from autoprec.precision.profiling.tracker import Tracker
 from autoprec.precision.regions.models import Models
 from autoprec.precision.snapshots.snapshot import Snapshots
+
+_NUDGE = 1.00001
 
 OutputKey = tuple[int, int]
 """One tensor of a call's outputs: its position among them, and their number."""
@@ -132,15 +135,15 @@ class Prober:
     def reference(self, batch: Batch, sensitivity: bool = False) -> Reference:
         return self._runner.run(lambda memory: self._reference(batch, sensitivity, memory))
 
-    def fp32_gradients(self, batch: Batch, scale: float = 1.0) -> torch.Tensor:
-        """The `gradients` of a `reference` alone, in half its time."""
+    def nudged_gradients(self, batch: Batch) -> torch.Tensor:
+        """The `gradients` of a `reference`, with another rounding in fp32's last bits, forward and backward."""
 
         def attempt(memory: MemoryMode) -> torch.Tensor:
             early = EarlySketch(self._trained(batch), lambda weight: None)
             with self._paging(memory.offload), self._quietly(batch), self.in_fp32():
-                with memory.running(self.models, Tracker()), InFp32(), early.sketching():
-                    self._backward(batch, batch.run(), scale)
-                return early.added_to(sketch(self._trained(batch), self.ranks.device)) / scale
+                with memory.running(self.models, Tracker()), NudgedFp32(), early.sketching():
+                    self._backward(batch, batch.run(), _NUDGE)
+                return early.added_to(sketch(self._trained(batch), self.ranks.device)) / _NUDGE
 
         return self._runner.run(attempt)
 
@@ -221,15 +224,16 @@ class Prober:
         return self._union(self._traced(batch, policies, Trace(profile), own_noise=True, fusions=fusions).faults())
 
     def seconds(self, batch: Batch, policies: Mapping[str, Policy], scale: float, fusions: tuple[str, ...]) -> float:
-        """How long a GPU takes for a pass that nothing watches. An earlier one has shown what has to be undone."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        """How long a pass takes that nothing watches. An earlier one has shown what has to be undone."""
         with self._quietly(batch, is_timed=True), self.models.trying(policies, fusions=fusions):
-            with torch.cuda.device(self.ranks.device):
-                start.record()
-                self._backward(batch, batch.run(), scale)
-                end.record()
-            end.synchronize()
-        return max(self.ranks.gather(float(start.elapsed_time(end)) / 1e3))
+            start = now(self.ranks.device)
+            self._backward(batch, batch.run(), scale)
+            seconds = now(self.ranks.device) - start
+        return max(self.ranks.gather(seconds))
+
+    @property
+    def device_name(self) -> str:
+        return "CPU" if self.ranks.device.type == "cpu" else torch.cuda.get_device_name(self.ranks.device)
 
     def dry_run(self, batch: Batch) -> None:
         """Run `batch` forward under the plan that is in force, and leave no trace of it."""

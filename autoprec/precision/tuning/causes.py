@@ -33,6 +33,10 @@ NO_MODEL_CALL = (
     "no call of a model that trains led to the loss. Call the model outside any compiled function, and under "
     "accelerate, prepare it with its optimizer and use accelerator.backward"
 )
+CALLS_IN_BACKWARD = (
+    "the loss calls the model again from inside its backward pass, as a cached contrastive loss does, and that pass "
+    "cannot be repeated in fp32"
+)
 NOT_RECORDED = (
     "a part of the loss cannot be recorded. It is computed in a compiled function, under torch.func, in a call that is "
     "given a cache or an iterator, or before the step's first call of a model"

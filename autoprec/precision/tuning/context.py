@@ -69,7 +69,7 @@ class Context:
     @property
     def conditions(self) -> object:
         """All that a pass's gradients depend on, apart from its batch and the weights."""
-        return self.tuner.plan.policies, self.models.precision.fusions, self.scale.get_scale()
+        return self.tuner.policies, self.models.precision.fusions, self.scale.get_scale()
 
     def alone(self) -> Context:
         """For work that the other ranks need not be doing. It may widen this rank's plan, until the next `read`

@@ -30,6 +30,8 @@ _MOST_SCORES = 32
 _SATURATING = 4.0
 # Fewer rows may lie close together by chance.
 _FEWEST_ROWS = 4
+# Stored logits that are off by this much count as wholly wrong.
+_NATS_FOR_ALL = 4.0
 # So many values of a row are enough to find a typical one.
 _SAMPLES = 1024
 
@@ -56,7 +58,7 @@ def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool, fast: Po
 
     Returns None if it cannot be measured. Otherwise 0, or without `widens` the error, as a share of the tolerance.
     """
-    prober, tuner, tolerance = context.prober, context.tuner, context.config.tolerance
+    prober, tuner, tolerance = context.prober, context.tuner, context.config.error_aim
     seen: list[torch.Tensor] = []
 
     def run() -> Any:
@@ -153,7 +155,12 @@ def _of_ranked(found: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
 
 def _of_stored(found: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     # A healthy model's embeddings have much in common too, so their differences may be twice as far off.
-    return torch.fmax(_relative(found, exact), _between_rows(found, exact) / 2)
+    error = torch.fmax(_relative(found, exact), _between_rows(found, exact) / 2)
+    if exact.ndim < 2 or exact.shape[-1] <= _MOST_SCORES:
+        return error
+    # A ratio of probabilities is off by the logits' absolute error, however large they are.
+    apart = (found.float() - exact).nan_to_num(0.0, 0.0, 0.0)
+    return torch.fmax(error, (apart - apart.mean(-1, keepdim=True)).square().mean().sqrt() / _NATS_FOR_ALL)
 
 
 def _between_rows(found: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,7 @@ class Placement:
         strict, overrides = training or models.first_is_certain, self._config.overrides
         plan = models.adopt(self._following(plan, models, strict))
         if plan.fusions and not self._config.fuse:
-            plan = dataclasses.replace(plan, fusions=(), estimate=None, measured=None)
+            plan = dataclasses.replace(plan, fusions=(), estimate=None, measured=None, timing=None)
         self._prefixes = models.prefixes
         plan = with_overrides(plan, match_overrides(overrides, models.every_module(), strict), overrides)
         if self._hardware.runs_bf16 or Policy.BF16 not in plan.policies.values():

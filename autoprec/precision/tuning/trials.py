@@ -6,15 +6,17 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from autoprec.core.clock import has_clock
 from autoprec.core.figures import number, percent
 from autoprec.core.plan.plan import Entry, Estimate, Plan, rounding_reason
 from autoprec.core.plan.policy import EVERYWHERE, FP16_MAX, Policy
 from autoprec.core.plan.profile import Profile, Site, operation
 from autoprec.errors import name_some
+from autoprec.precision.planning.budget import NEARLY_FREE
 from autoprec.precision.planning.cost import Costs, Usage
 from autoprec.precision.planning.isolate import isolate
 from autoprec.precision.planning.parts import Part, as_adam_sees, worst_part
@@ -33,14 +35,14 @@ _LOWER_SCALES = 3
 # Trials for isolating modules that no profile points to, and the share of the tolerance that they aim for.
 ISOLATING_TRIALS = 32
 _ISOLATING_MARGIN = 0.75
-# The share of a step's time that remedies in bf16 may add. A model that needs more is tried in fp16.
-_MOST_IN_BF16 = 0.05
 # fp16 replaces bf16 if its error is at most the first multiple of bf16's, and its time at most the second.
 _FP16_ERROR = 0.5
 _FP16_TIME = 1.5
-# A factor on the loss that changes nothing but the rounding of a backward pass. A gradient that moves by the second
-# figure under it is only rounding noise, as that of a key's bias is, which the softmax ignores.
-_NUDGE, _NOISE = 1.00001, 0.05
+# A gradient that moves by this much under a nudge of fp32's last bits is only rounding noise, as that of a key's bias
+# is, which the softmax ignores. The second figure is for the whole gradient.
+_NOISE, _WHOLE_NOISE = 0.05, 0.25
+# A pass with fewer operations and fewer FLOPs than these is too short to time.
+_TIMED_OPERATIONS, _TIMED_FLOPS = 1500, 1e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Trials:
     ) -> None:
         self._prober, self._batch, self._reference, self._planner = prober, batch, reference, planner
         self._scaled = scaled
+        self._times: dict[object, list[float]] = {}
         # The error that a search is about.
         self._error: Callable[[Trial], float] = lambda trial: trial.error
         costs = costs_on(prober.ranks.device, reference.profile)
@@ -156,28 +159,59 @@ class Trials:
         return dataclasses.replace(found, error=found.trial.error)
 
     def within_tolerance(
-        self, fit: Fit, tolerance: float, budget: int, on_trial: Callable[[float], None], profile: Profile | None = None
+        self,
+        fit: Fit,
+        tolerance: float,
+        budget: int,
+        on_trial: Callable[[float], None],
+        profile: Profile | None = None,
+        most: float = math.inf,
     ) -> Fit:
         """The fastest plan found whose error is within `tolerance`, or else the most accurate one.
 
-        `on_trial` gets the error of each plan that is tried: at most `budget`, and then ISOLATING_TRIALS more.
+        `on_trial` gets the error of each plan that is tried: about `budget`, and then ISOLATING_TRIALS more. All of the
+        plan's remedies for accuracy may add the share `most` to a step's time. If those miss, `fit` stays as it is.
         """
-        errors, profile = [], profile or self.noise[1]
+        errors, profile, start = [], profile or self.noise[1], fit
 
         def count(error: float) -> None:
             errors.append(error)
             on_trial(error)
 
+        cost = self._cost(fit, profile)
+        spent = sum(cost(e.module, e.policy) for e in fit.plan.entries if e.cause == "accuracy" and e.module in profile)
+        most -= spent
         if fit.plan.fast is Policy.BF16 and budget > 1:
-            found = self._search(fit, profile, tolerance, budget - 1, count, most=_MOST_IN_BF16)
+            found = self._search(fit, profile, tolerance, budget - 1, count, min(most, NEARLY_FREE))
             if found.error <= tolerance:
                 return found
-            fit = self._in_fp16(fit, count)
-        if fit.error <= tolerance:
-            return fit
-        found = self._search(fit, profile, tolerance, budget - len(errors), count)
+            fit = self._in_fp16(fit, count, min(1 + most, _FP16_TIME))
+            most -= max(fit.seconds / start.seconds - 1, 0.0) if start.seconds else 0.0
+            if fit is start and most < math.inf:
+                return fit
+        found = (
+            fit if fit.error <= tolerance else self._search(fit, profile, tolerance, budget - len(errors), count, most)
+        )
+        if found.error <= tolerance or most < math.inf:
+            return found if found.error <= tolerance else start
         # The ranking has not foreseen this error, as when a module without products casts a value down.
-        return found if found.error <= tolerance else self._isolating_error(fit, tolerance, on_trial) or found
+        return self._isolating_error(fit, tolerance, on_trial) or found
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether fp32's gradient is itself only rounding noise."""
+        apart, size = (sum(getattr(part, name) for part in self._nudged) for name in ("apart", "size"))
+        return bool(apart > size * _WHOLE_NOISE**2) and self.noise[0] < _NOISE
+
+    def all_in_fp32(self, fit: Fit) -> dict[str, Policy]:
+        """Policies for every module. There are none if the batch does not fit in memory or gets no better."""
+        pinned = {entry.module for entry in fit.plan.entries if entry.cause == "override"}
+        wide = {name: Policy.FP32 for name in self.profile if name not in pinned}
+        try:
+            trial = self._prober.trial(self._batch, self._reference, fit.plan.policies | wide, fit.scale, False)
+        except torch.OutOfMemoryError:
+            return {}
+        return wide if trial.error < fit.error else {}
 
     def fused(self, fit: Fit, kinds: tuple[str, ...], estimates: bool) -> Fit:
         """`fit`, as its batch fares with these fusions. Its plan does not name them yet."""
@@ -192,8 +226,25 @@ class Trials:
             plan = dataclasses.replace(plan, estimate=estimate)
         return dataclasses.replace(fit, plan=plan, error=trial.error, trial=trial)
 
-    def seconds(self, fit: Fit, kinds: tuple[str, ...]) -> float:
-        return self._prober.seconds(self._batch, fit.plan.policies, fit.scale, kinds)
+    @functools.cached_property
+    def can_be_timed(self) -> bool:
+        """It goes by counts, so that all ranks agree, and so does each repeat of a toy's run."""
+        modules = self.profile.values()
+        operations, flops = sum(one.work.operations for one in modules), sum(one.flops for one in modules)
+        return has_clock(self._prober.ranks.device) and (operations >= _TIMED_OPERATIONS or flops >= _TIMED_FLOPS)
+
+    def seconds(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
+        """Times one more pass, and gives the least that such a pass has taken."""
+        times = self._times.setdefault((frozenset(policies.items()), kinds), [])
+        times.append(self._prober.seconds(self._batch, policies, scale, kinds))
+        return min(times)
+
+    def least_seconds(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
+        """The same, with a further pass only where one is needed. A GPU's host is noisier than a CPU's own clock."""
+        times = self._times.setdefault((frozenset(policies.items()), kinds), [])
+        while len(times) < (1 if self._prober.ranks.device.type == "cpu" else 3):
+            self.seconds(policies, scale, kinds)
+        return min(times)
 
     def _with_noise(self, trial: Trial | None) -> list[Part]:
         gradients = trial.gradients if trial else None
@@ -205,7 +256,11 @@ class Trials:
 
     @functools.cached_property
     def _nudged(self) -> list[Part]:
-        return self._prober.parts(self._batch, self._prober.fp32_gradients(self._batch, _NUDGE), self._reference)
+        return self._prober.parts(self._batch, self._prober.nudged_gradients(self._batch), self._reference)
+
+    def _cost(self, fit: Fit, profile: Profile) -> Callable[[str, Policy], float]:
+        costs = dataclasses.replace(self._costs, profile=profile)
+        return functools.partial(costs.share, step_seconds=fit.stock_seconds)
 
     def _has_scale(self, plan: Plan) -> bool:
         return self._scaled and plan.needs_scale
@@ -250,13 +305,13 @@ class Trials:
         plan = self._estimated(widened(needed), trial.usage, fit.stock_seconds)
         return dataclasses.replace(fit, plan=with_ranges(plan, profile), error=self._error(trial), trial=trial)
 
-    def _in_fp16(self, fit: Fit, count: Callable[[float], None]) -> Fit:
+    def _in_fp16(self, fit: Fit, count: Callable[[float], None], slowest: float) -> Fit:
         """The whole model in fp16 under a loss scale, if that is clearly better than `fit`, which is in bf16."""
         reason = f"bf16 keeps too few bits for this model; the gradient error was {percent(min(fit.error, 1e6))}"
         entry = Entry(EVERYWHERE, Policy.FP16, "accuracy", reason, {"error": min(fit.error, 1e6)})
         found = self.within_range(fit.plan.widened([entry]), fit.scale, calibrate=True)
         count(found.error)
-        better = found.error <= fit.error * _FP16_ERROR and found.seconds <= fit.seconds * _FP16_TIME
+        better = found.error <= fit.error * _FP16_ERROR and found.seconds <= fit.seconds * slowest
         return found if better else fit
 
     def _search(
@@ -266,7 +321,7 @@ class Trials:
         tolerance: float,
         budget: int,
         count: Callable[[float], None],
-        most: float = math.inf,
+        most: float,
     ) -> Fit:
         tried: list[tuple[dict[str, Policy], Trial]] = []
 
@@ -281,10 +336,9 @@ class Trials:
             count(error)
             return error
 
-        cost = functools.partial(
-            dataclasses.replace(self._costs, profile=profile).share, step_seconds=fit.stock_seconds
+        plan, error = Search(fit.plan, profile, measure, self._cost(fit, profile), budget).run(
+            fit.error, tolerance, most
         )
-        plan, error = Search(fit.plan, profile, measure, cost, budget).run(fit.error, tolerance, most)
         trial = next((trial for policies, trial in tried if policies == plan.policies), None)
         plan = with_ranges(self._estimated(plan, trial.usage if trial else None, fit.stock_seconds), profile)
         return dataclasses.replace(fit, plan=plan, error=error, trial=trial or fit.trial)

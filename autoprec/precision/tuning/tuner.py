@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from autoprec.core.config import AutoPrecConfig
@@ -19,6 +17,7 @@ from autoprec.core.plan.plan import Entry, Plan
 from autoprec.core.plan.policy import EVERYWHERE, Policy
 from autoprec.core.plan.profile import Profile
 from autoprec.core.progress import Progress
+from autoprec.precision.planning.budget import harmless
 from autoprec.precision.planning.loss_scale import LossScale
 from autoprec.precision.planning.parts import part_limit
 from autoprec.precision.planning.planner import Planner, with_ranges
@@ -29,22 +28,17 @@ from autoprec.precision.profiling.probe import Batch, Prober, Reference
 from autoprec.precision.profiling.ties import entries_for_ties
 from autoprec.precision.regions.auxiliary import AuxiliaryModel
 from autoprec.precision.tuning import announcements, causes
-from autoprec.precision.tuning.fusing import with_fusions
-from autoprec.precision.tuning.trials import ISOLATING_TRIALS, Fit, Trials
+from autoprec.precision.tuning.accuracy import Accuracy, Unrepeatable, is_erratic, is_plain_bf16
+from autoprec.precision.tuning.fusing import with_fusions, with_timing
+from autoprec.precision.tuning.trials import Fit, Trials
 
-# Trials for one search, and for all searches of a warm-up.
-_SEARCH_TRIALS = 11
-_ALL_TRIALS = 20
-# Multiples of the tolerance: an error above the first is no erratic batch, and one below the second is safe.
-_OUTLIER = 1.25
+# Multiples of the error that is allowed. Under the first, one batch leaves no doubt about the next.
 _COMFORTABLE = 0.25
-# Up to this multiple, a model that needs no entry counts as healthy. Healthy bf16 models are off by a percent or two.
-_HEALTHY = 0.5
-# The same for its worst part, as a multiple of the limit for parts.
-_HEALTHY_PART = 0.75
-# After warm-up, one batch is enough for a search if its error is above this multiple.
-_BEYOND_DOUBT = 2
+# Up to the second a model that needs no entry counts as healthy, and up to the third its worst part does.
+_HEALTHY, _HEALTHY_PART = 0.5, 0.75
 _ERRORS_KEPT = 8
+# Where fp32's gradient is only rounding noise, that of any other pass is at least this far off.
+_WHOLLY_OFF = 0.9
 # A scale that lies this far under the one that a profile suggests is raised.
 _FAR_TOO_LOW = 32
 
@@ -62,6 +56,8 @@ class Verification:
     failed: bool = False
     # Whether the gradient is exactly zero in fp32.
     is_zero: bool = False
+    # Whether its error is gross, and waits for a second batch.
+    is_unconfirmed: bool = False
 
 
 class Tuner:
@@ -72,6 +68,7 @@ class Tuner:
     ) -> None:
         self._plan = plan
         self.progress = Progress()
+        self._for_this_step: dict[str, Policy] = {}
         # Whether this rank has widened its plan alone, as in an evaluation that only it ran.
         self.diverged = False
         self._config, self._planner, self._scaler, self._journal = config, planner, scaler, journal
@@ -97,7 +94,7 @@ class Tuner:
         With a `caveat`, a part of the batch stays in 16 bits in the reference, and the plan claims nothing. Earlier
         batches say nothing about one that `is_new`, and the next may not be like it, so it decides alone.
         """
-        progress, profile, tolerance = self.progress, reference.profile, self._config.tolerance
+        progress, profile, tolerance = self.progress, reference.profile, self._config.error_aim
         if not reference.has_gradient:
             if not progress.profiled:
                 self.fit(prober, batch, reference, 1.0, calibrate=False)
@@ -117,10 +114,14 @@ class Tuner:
             if fit.incurable is not None:
                 # Recovery deals with the step, and stops the run if every step is like it.
                 return Verification(unverified=self.claim_nothing(fit.incurable, unless_measured=True))
-            if tolerance is not None and fit.error > tolerance and self._is_noise(fit, before, reference):
-                return self._postpone("the gradient was only rounding noise, as when all rewards tie.")
+            trials = self._trials(prober, batch, reference)
+            if fit.error > max(self.allowed_error, _WHOLLY_OFF) and (
+                self._is_at_a_minimum(fit, before, reference) or trials.is_noise
+            ):
+                result = self._postpone("the gradient was only rounding noise, as when all rewards tie.")
+                return dataclasses.replace(result, is_zero=trials.is_noise)
             if tolerance is not None:
-                fit, result = self._judge(self._trials(prober, batch, reference), fit, tolerance, caveat, is_new)
+                fit, result = self._judge(trials, fit, tolerance, caveat, is_new)
                 self.adopt(prober, fit.plan)
                 self._claim(result)
             scale, progress.check_price = fit.scale, check_price(self.plan.estimate, profile, fit.seconds)
@@ -130,12 +131,28 @@ class Tuner:
         return result
 
     @property
+    def policies(self) -> dict[str, Policy]:
+        """Those to put in force: the plan's, unless this one step runs in fp32."""
+        return {**self.plan.policies, **self._for_this_step}
+
+    @property
+    def allowed_error(self) -> float:
+        """Up to this, nothing is done about a gradient error."""
+        return self._allowed(self.plan)
+
+    @property
     def is_healthy(self) -> bool:
-        """Whether the model is verified well within the tolerance, and has needed nothing for that."""
-        plan, tolerance = self.plan, self._config.tolerance
-        verified = tolerance is not None and plan.gradient_error is not None and self.progress.calibrated
-        needs_nothing = all(entry.cause == "override" for entry in plan.entries) and not self.progress.trials_used
-        return verified and needs_nothing and self._is_far_within(tolerance or 0, _HEALTHY)
+        """Whether the model is verified well enough to end its warm-up, and has needed nothing for that."""
+        plan, progress = self.plan, self.progress
+        needs_nothing = all(entry.cause == "override" for entry in plan.entries) and not progress.trials_used
+        if not (needs_nothing and plan.gradient_error is not None and progress.calibrated) or progress.unconfirmed:
+            return False
+        return self.allowed_error != self._config.error_aim or self._is_far_within(self.allowed_error, _HEALTHY)
+
+    def end_step(self, prober: Prober) -> None:
+        if self._for_this_step:
+            self._for_this_step = {}
+            prober.models.apply(self.policies)
 
     def claim_nothing(self, reason: str, unless_measured: bool = False) -> str:
         """Put in the plan why a check has verified nothing. With `unless_measured`, an earlier error stands."""
@@ -206,8 +223,8 @@ class Tuner:
         self._plan = plan
         # A new fusion waits for the end of the step.
         prober.models.fuse(tuple(kind for kind in prober.models.precision.fusions if kind in plan.fused))
-        if plan.policies != prober.models.policies:
-            prober.models.apply(plan.policies)
+        if self.policies != prober.models.policies:
+            prober.models.apply(self.policies)
         if not added:
             return
         self.progress.errors = []
@@ -252,7 +269,7 @@ class Tuner:
     def _postpone(self, reason: str) -> Verification:
         return Verification(unverified=self.claim_nothing(reason, unless_measured=True), postponed=True)
 
-    def _is_noise(self, fit: Fit, before: Plan, reference: Reference) -> bool:
+    def _is_at_a_minimum(self, fit: Fit, before: Plan, reference: Reference) -> bool:
         """Whether the loss is at its minimum. `before` is the plan with the ranges of the last check."""
         faint = gradients_vanish(reference.loss, reference.profile, before)
         # Gradients that stay this faint are the run's own, and the next check takes them as such. Warm-up waits longer.
@@ -264,8 +281,12 @@ class Tuner:
 
     def _already_fits(self, prober: Prober, batch: Batch, profile: Profile) -> bool:
         """Spares a later batch its trial, if the plan was far within tolerance and the ranges are covered."""
-        tolerance = self._config.tolerance
-        if tolerance is not None and (not self._is_far_within(tolerance, _COMFORTABLE) or self._is_sensitive(profile)):
+        tolerance = self._config.error_aim
+        if self.progress.unconfirmed:
+            return False
+        if tolerance is not None and (
+            not self._is_far_within(tolerance, _COMFORTABLE) or is_erratic(self.plan, self.progress, profile)
+        ):
             return False
         plan = self._planner.cover_products(self.plan, profile)
         plan = without_scale(plan, profile, self._planner) if self.progress.unscaled else plan
@@ -279,55 +300,33 @@ class Tuner:
         self._plan = with_ranges(plan, profile)
         return True
 
-    def _is_sensitive(self, profile: Profile) -> bool:
-        """Whether one good batch says little about the next: after a search, or where attention overflowed.
-
-        Such scores make the softmax a hard maximum. Its gradient comes from the rare near ties, which any
-        rounding upstream can flip.
-        """
-        wide = [profile[e.module] for e in self.plan.entries if e.cause == "overflow" and e.module in profile]
-        return bool(self.progress.trials_used) or any(module.flops and not module.leaf for module in wide)
-
     def _judge(
         self, trials: Trials, fit: Fit, tolerance: float, caveat: str | None, is_new: bool
     ) -> tuple[Fit, Verification]:
-        """Search if the error of `fit`, or of a part, is too large. Returns how the batch fares in the end."""
-        prober = trials.prober
-        if self._calls_for_search(fit.error, tolerance, trials.profile, is_new):
-            if (noise := trials.noise[0]) > min(tolerance, fit.error) / 2:
-                reason = (
-                    f"two fp32 passes over one batch differ by {percent(noise)}. The loss draws on something that "
-                    "cannot be rewound, such as a counter, a clock or a random generator of its own."
-                )
-                self._journal.once("unverified", causes.going_on(reason), logging.WARNING, key="unverified")
-                return fit, Verification(unverified=reason)
-            fit = self._search(trials, fit, tolerance, is_new)
-        # Where the whole is out of reach, so are its parts.
-        if fit.error <= tolerance or not self.progress.out_of_reach:
-            fit = self._judge_parts(trials, fit, part_limit(tolerance))
-        if self._config.fuse and prober.gradients.optimizers and math.isfinite(fit.error):
-            fit = with_fusions(trials, fit, prober.models, tolerance)
+        """Buy what the error of `fit` is worth, and choose the fusions. Returns how the batch fares in the end."""
+        accuracy = Accuracy(self._config, self.progress, self._journal, trials, is_new)
+        try:
+            fit = accuracy.improved(fit, tolerance)
+        except Unrepeatable as found:
+            reason = (
+                f"two fp32 passes over one batch differ by {percent(found.args[0])}. The loss draws on something that "
+                "cannot be rewound, such as a counter, a clock or a random generator of its own."
+            )
+            self._journal.once("unverified", causes.going_on(reason), logging.WARNING, key="unverified")
+            return fit, Verification(unverified=reason)
+        if accuracy.is_unconfirmed:
+            self._for_this_step = trials.all_in_fp32(fit)
+            announcements.tell_of_waiting(self._journal, self.progress.unconfirmed, bool(self._for_this_step))
+        elif trials.prober.gradients.optimizers and math.isfinite(fit.error):
+            fit = with_fusions(trials, fit, self._allowed(fit.plan)) if self._config.fuse else fit
+            fit = with_timing(trials, fit)
         if fit.plan.fast is not self.plan.fast:
             self._go_over_to_fp16(fit)
-        return fit, Verification(fit.error, caveat)
+        return fit, Verification(fit.error, caveat, is_unconfirmed=accuracy.is_unconfirmed)
 
-    def _judge_parts(self, trials: Trials, fit: Fit, limit: float) -> Fit:
-        progress, part = self.progress, trials.worst_part(fit, limit * _HEALTHY_PART)
-        if limit < part.error <= _BEYOND_DOUBT * progress.part_error and progress.part_error > limit:
-            return fit
-        if part.error > limit:
-            before, finding = fit.plan.entries, f"the gradient of {part.name} is {percent(part.error)} off"
-            with self._searching(f"{finding}, and the limit is {percent(limit)}", part.error, _SEARCH_TRIALS) as count:
-                fit = trials.parts_within(fit, limit, _SEARCH_TRIALS, count)
-            entries = (
-                one if one in before or one.cause != "accuracy" else _with_reason(one, f"{one.reason} in {part.name}")
-                for one in fit.plan.entries
-            )
-            fit = dataclasses.replace(fit, plan=fit.plan.with_entries(entries))
-            if (part := trials.worst_part(fit, limit)).error > limit:
-                announcements.warn_inexact(self._journal, part.error, limit, f" of {part.name}")
-        progress.part_error = part.error
-        return fit
+    def _allowed(self, plan: Plan) -> float:
+        tolerance = self._config.error_aim or math.inf
+        return tolerance if self._config.demands_tolerance else harmless(tolerance, is_plain_bf16(plan))
 
     def _claim(self, result: Verification) -> None:
         progress = self.progress
@@ -338,47 +337,6 @@ class Tuner:
         else:
             error = statistics.median(progress.errors) if progress.warmup_left else result.error
             self._plan = dataclasses.replace(self.plan, gradient_error=error, unverified=None)
-
-    def _calls_for_search(self, error: float, tolerance: float, profile: Profile, is_new: bool) -> bool:
-        """One batch can be erratic, so an error a little above the tolerance has to show itself again."""
-        progress = self.progress
-        # A further search would meet the same limit as one that has failed.
-        if error <= max(tolerance, _BEYOND_DOUBT * progress.out_of_reach):
-            return False
-        if is_new or not progress.warmup_left:
-            return is_new or error > tolerance * _BEYOND_DOUBT or progress.last_error > tolerance
-        judged = statistics.median_low([*progress.errors, error])
-        judged = max(judged, error / _OUTLIER) if self._is_sensitive(profile) else judged
-        return judged > tolerance and progress.trials_used < _ALL_TRIALS
-
-    def _search(self, trials: Trials, fit: Fit, tolerance: float, is_new: bool) -> Fit:
-        progress, budget = self.progress, _SEARCH_TRIALS
-        if progress.warmup_left and not is_new:
-            budget = min(budget, _ALL_TRIALS - progress.trials_used)
-        finding = f"the gradient error against fp32 is {percent(fit.error)}, and the tolerance is {percent(tolerance)}"
-        with self._searching(finding, fit.error, budget) as count:
-            fit = trials.within_tolerance(fit, tolerance, budget, count)
-        progress.out_of_reach = fit.error if fit.error > tolerance else 0.0
-        if progress.out_of_reach and not progress.warmup_left:
-            announcements.warn_inexact(self._journal, fit.error, tolerance)
-        return fit
-
-    @contextlib.contextmanager
-    def _searching(self, finding: str, error: float, budget: int) -> Iterator[Callable[[float], None]]:
-        """Announces a search, and gives the function that counts its trials."""
-        progress = self.progress
-        when = "" if progress.warmup_left else f"step {self._journal.step}: "
-        self._journal.note("search", f"{when}{finding}. Looking for the modules to widen.", error=error)
-        with self._journal.progress("searching", budget) as bar:
-
-            def count(error: float) -> None:
-                progress.trials_used += 1
-                bar.total = budget + ISOLATING_TRIALS * (bar.n >= budget)
-                bar.set_postfix_str(f"error {percent(error)}", refresh=False)
-                bar.update()
-
-            yield count
-        progress.errors = []
 
     def _go_over_to_fp16(self, fit: Fit) -> None:
         self._scaler.scaling = not self.progress.unscaled

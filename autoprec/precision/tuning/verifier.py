@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +49,8 @@ class Verifier:
         self._has_lost_scale = False
         # And whether a pass may have gone backward since.
         self.has_just_lost_scale = False
+        # What the checked sizes go back to once this step is over.
+        self._sizes_to_restore: Sizes | None = None
         # The kinds of module that closures are known to call, and those modules.
         self._called: tuple[set[str], list[nn.Module]] = set(), []
 
@@ -180,6 +181,8 @@ class Verifier:
         context, progress = self._context, self._context.progress
         if self.is_due and had_gradients and not self._results:
             self.cannot_verify(lacking(Feature.RECORDS) or causes.NO_MODEL_CALL)
+        if self._sizes_to_restore is not None:
+            progress.sizes, self._sizes_to_restore = self._sizes_to_restore, None
         results, self._results = [result for result in self._results.values() if result], {}
         for result in results:
             self._tell(result)
@@ -192,9 +195,13 @@ class Verifier:
                 # Each of several optimizers may have a loss of its own, in a step of its own.
                 verified &= len(context.gradients.optimizers) == 1
                 enough = context.config.warmup_steps == "auto" and verified and context.tuner.is_healthy
-                progress.warmup_left = 0 if enough else progress.warmup_left - 1
+                # The plan that the next batch may buy needs as many checks as any other.
+                waits = context.config.warmup_steps == "auto" and any(one.is_unconfirmed for one in counted)
+                progress.warmup_left = 0 if enough else progress.warmup_left - (not waits)
                 if not progress.warmup_left:
-                    announcements.show_plan(context.journal, context.tuner.plan, progress, context.config)
+                    announcements.show_plan(
+                        context.journal, context.tuner.plan, progress, context.config, context.tuner.allowed_error
+                    )
             else:
                 context.journal.save_plan(context.tuner.plan)
         elif not progress.warmup_left and (results or not progress.next_check):
@@ -279,8 +286,12 @@ class Verifier:
                 raise self._context.journal.stop(str(broken))
             return None
         self._audit.check_reference(reference, in_warm_up=bool(tuner.progress.warmup_left))
+        sizes = tuner.progress.sizes
         is_new = reference.has_gradient and (self._note_sizes(batch) or self._has_lost_scale)
         result = tuner.verify(prober, batch, reference, caveat, is_new)
+        if is_new and any(key.endswith("long") for key in tuner.progress.unconfirmed):
+            # So that the next batch like it is measured too.
+            self._sizes_to_restore = sizes
         self._has_lost_scale &= not reference.has_gradient
         return result
 
@@ -306,8 +317,9 @@ class Verifier:
 
     def _schedule(self, error: float | None) -> None:
         progress, config = self._context.progress, self._context.config
-        steps, tolerance = self._usual_interval, config.tolerance or math.inf
-        if error is not None and error > max(tolerance, 2 * progress.out_of_reach) and not progress.warmup_left:
+        steps, tolerance = self._usual_interval, self._context.tuner.allowed_error
+        is_off = config.demands_tolerance and (error or 0.0) > max(tolerance, 2 * progress.out_of_reach)
+        if (is_off and not progress.warmup_left) or progress.unconfirmed.keys() & {"whole", "part"}:
             # No search has followed, since one batch can be erratic. The next one decides.
             steps = 1
         elif error is not None and config.verify_every == "auto" and not progress.out_of_reach:
@@ -323,7 +335,7 @@ class Verifier:
             return
         drift.close()
         progress, ranks = self._context.progress, self._context.ranks
-        limit = schedule.alarming_growth(self._context.config.tolerance or math.inf, progress.last_error)
+        limit = schedule.alarming_growth(self._context.tuner.allowed_error, progress.last_error)
         changes, sunk = zip(*ranks.gather(drift.read(self._context.scale.get_scale(), progress.offset)), strict=True)
         # A loss of zero has no gradient to lose, as when all rewards tie.
         underflow = self._context.tuner.plan.needs_scale and loss != 0 and all(sunk)

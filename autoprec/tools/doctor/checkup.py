@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from autoprec.core.config import AutoPrecConfig
+from autoprec.core.config import DEFAULT_TOLERANCE, AutoPrecConfig
 from autoprec.core.journal import Journal
 from autoprec.core.plan.plan import Plan
 from autoprec.core.plan.policy import EVERYWHERE, Policy
@@ -29,7 +29,8 @@ from autoprec.precision.snapshots.snapshot import Snapshots
 from autoprec.precision.tuning.tuner import Tuner
 from autoprec.tools.reporting.findings import Finding, Verdict
 
-_DEFAULTS = AutoPrecConfig()
+# The doctor says what it would take to meet the tolerance, whatever that costs.
+_DEFAULTS = AutoPrecConfig(tolerance=DEFAULT_TOLERANCE)
 # A plan with no bf16 in it also serves the cards that have only fp16.
 _PLANNER = Planner(_DEFAULTS.headroom, allow_bf16=False)
 # Loss scales to try before a backward overflow counts. Stock's scaler backs off too.
@@ -85,7 +86,7 @@ class _Examination:
         self._stock = with_ranges(Plan(self._dtype, prober.models.identity()), self._profile)
 
     def finding(self) -> Finding:
-        tolerance = _DEFAULTS.tolerance or math.inf
+        tolerance = DEFAULT_TOLERANCE
         measured = [self._measure_stock(case) for case in self._cases]
         overflowing = {name for _, names in measured for name in names}
         errors = [error for error, _ in measured]
@@ -127,7 +128,7 @@ class _Examination:
         return errors[-1], overflowing
 
     def _tuned(self, verdict: Verdict) -> Plan | None:
-        """The plan that a run's warm-up would reach on these batches."""
+        """The plan that a run's warm-up would reach on these batches, with that tolerance set."""
         # A format that passes needs no search, whatever one erratic batch says.
         config = dataclasses.replace(_DEFAULTS, tolerance=None) if verdict is Verdict.OK else _DEFAULTS
         scaler = LossScale(scaling=self._dtype is Policy.FP16)

@@ -136,7 +136,7 @@ class StorageFinding:
     def lines(self) -> list[str]:
         lost = "Only adapters train, in fp32, so stock loses no update."
         if self.kept is not None:
-            lost = f"Stock bf16 would keep about {self.kept:.0%} of each update. autoprec keeps all of it."
+            lost = f"Stock bf16 would keep about {self.kept:.0%} of each update. Under autoprec, small ones add up."
         return [
             lost,
             f"autoprec needs about {_gigabytes(self.bytes)}, and stock {_gigabytes(self.stock_bytes)}, for a batch "

@@ -130,10 +130,12 @@ def _plan(plan: Plan) -> Iterator[Markup]:
     if plan.unverified is not None:
         yield tag("p", f"Not verified: {plan.unverified}", class_="note")
     yield from (tag("p", f"{line[0].upper()}{line[1:]}.") for line in (*fusion_lines(plan), *storage_lines(plan)))
+    if plan.timing is not None:
+        yield tag("p", str(plan.timing))
     if plan.measured is not None:
         yield tag("p", f"As {plan.measured}.")
     if plan.estimate is not None:
-        yield tag("p", f"The {plan.estimate}.", class_="soft")
+        yield tag("p", str(plan.estimate), class_="soft")
     groups: dict[tuple[str, Policy, str], list[Entry]] = {}
     # The entry with the largest figure speaks for its group.
     for entry in sorted(plan.entries, key=lambda entry: max(entry.figures.values(), default=0.0), reverse=True):

@@ -80,7 +80,7 @@ def test_all_before_a_hard_maximum_runs_in_fp32(attention, device):
     assert_like_fp32(found)
     assert engine.plan.policies["transformer.h.0.mlp.c_fc"] is Policy.FP32
     assert "transformer.h.2.mlp.c_fc" not in engine.plan.policies
-    assert str(engine.plan).count("near ties") == 1
+    assert engine.plan.details.count("near ties") == 1
 
 
 def test_no_tolerance_means_no_search():
@@ -181,7 +181,7 @@ def test_the_plans_cost_agrees_with_the_benchmarks_estimate(lora, overrides, sai
 def test_a_tolerance_out_of_reach_is_said_and_the_search_is_bounded(said):
     model, calls = sensitive(500), []
     model.register_forward_pre_hook(lambda *args: calls.append(1))
-    engine = engine_for(model, overrides={"*.attn": "fp16"})
+    engine = engine_for(model, overrides={"*.attn": "fp16"}, tolerance=0.05)
     for batch in BATCHES[:3]:
         engine.backward(lambda batch=batch: loss_of(model, batch))
         assert engine.step()

@@ -49,7 +49,7 @@ def test_a_part_with_a_faint_gradient_is_as_exact_as_the_rest(front_end, gate, t
     assert max(branch_errors(script, script.found)) < 0.2
     assert list(plan.policies) == ["branch.0"]
     assert " in branch" in plan.entries[0].reason
-    assert plan.gradient_error == pytest.approx(script.errors()[0], rel=0.3)
+    assert plan.gradient_error == pytest.approx(script.errors()[1], rel=0.3)
 
 
 def test_small_tensors_count_once_they_hold_a_hundredth_of_the_weights_together():
@@ -96,7 +96,8 @@ def test_a_much_longer_input_is_checked_in_its_own_step(front_end, tmp_path):
     assert script.stock_errors()[2] < 0.05 < script.stock_errors()[3]
     script.run(front_end, tmp_path)
     assert max(script.errors()) < 0.05
-    assert kinds(script, "verify") == [1, 4]
+    # The second long batch confirms what the first has shown.
+    assert kinds(script, "verify") == [1, 4, 6]
 
 
 def test_a_closure_that_calls_only_parts_of_the_model_is_checked_again_too(tmp_path):

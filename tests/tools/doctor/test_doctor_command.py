@@ -61,7 +61,7 @@ def test_it_tells_what_bf16_weights_would_keep_and_which_cards_fit(tmp_path, cap
     assert low["bytes"] == high["bytes"] == high["stock_bytes"] + large + 2 * (model.num_parameters() - large)
     assert high["stock_bytes"] > 8 * model.num_parameters()
     assert StorageFinding(1e-5, 0.09, 30 * 2**30, 0).lines[::2] == [
-        "Stock bf16 would keep about 9% of each update. autoprec keeps all of it.",
+        "Stock bf16 would keep about 9% of each update. Under autoprec, small ones add up.",
         "Fits a card of 16 GB: no, 24 GB: no, 40 GB: yes, 80 GB: yes.",
     ]
     with pytest.raises(SystemExit):

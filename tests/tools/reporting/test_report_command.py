@@ -118,7 +118,7 @@ def test_a_long_plan_is_cut_short_and_keeps_its_error_and_times(report):
     out, page = report(dataclasses.replace(plan_of(names, hot=names), **figures), [line(1)])
     assert "more groups of modules" in out
     for text in (out, page.text):
-        for expected in ("against fp32: 0.2", "estimated time against stock: 1.10x", measured):
+        for expected in ("against fp32: 0.2", "a pass takes 10% longer than stock's", measured):
             assert expected in text
 
 

@@ -1,0 +1,41 @@
+"""Choosing among speed-ups: those that are as exact as the pass without them, and no slower on this device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+Kinds = tuple[str, ...]
+
+# A pass must be slower by this factor in each of so many rounds before that counts.
+_SLOWER, _ROUNDS = 1.03, 3
+
+
+def inexact(kinds: Kinds, fault_of: Callable[[Kinds], str | None]) -> dict[str, str]:
+    """Why each kind that spoils a pass does. `fault_of` holds a pass with some kinds against fp32."""
+    if not kinds or fault_of(kinds) is None:
+        return {}
+    faults: dict[str, str] = {}
+    for index, kind in enumerate(kinds):
+        if fault := fault_of(_without(kinds[: index + 1], faults)):
+            faults[kind] = fault
+    return faults
+
+
+def slower(kinds: Kinds, seconds_of: Callable[[Kinds], float]) -> dict[str, str]:
+    """Why each kind that makes a pass slower does. `seconds_of` times a pass, and gives the least that it has seen.
+
+    One kind's effect is smaller than a busy host's noise, so they are told apart only if together they lose.
+    """
+    dropped: dict[str, str] = {}
+    while (kept := _without(kinds, dropped)) and all(
+        seconds_of(kept) > _SLOWER * seconds_of(()) for _ in range(_ROUNDS)
+    ):
+        without = {kind: seconds_of(_without(kept, {kind: ""})) for kind in kept}
+        worst = min(without, key=without.__getitem__)
+        ratio = max(seconds_of(kept) / without[worst], _SLOWER)
+        dropped[worst] = f"a pass took {ratio - 1:.0%} longer with that on this device"
+    return dropped
+
+
+def _without(kinds: Kinds, dropped: dict[str, str]) -> Kinds:
+    return tuple(kind for kind in kinds if kind not in dropped)
