@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -17,3 +20,15 @@ def now(device: torch.device) -> float:
         return time.process_time()
     torch.get_device_module(device).synchronize(device)
     return time.perf_counter()
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """One full collection of garbage can take as long as a pass."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -12,7 +12,7 @@ import torch
 
 from autoprec._compat.features import Feature, lacking
 from autoprec.backends.shards import local
-from autoprec.core.clock import now
+from autoprec.core.clock import now, without_collecting
 from autoprec.core.memory import is_out_of_memory
 from autoprec.core.own_errors import raise_if_own
 from autoprec.core.plan.policy import Policy
@@ -225,7 +225,7 @@ class Prober:
 
     def seconds(self, batch: Batch, policies: Mapping[str, Policy], scale: float, fusions: tuple[str, ...]) -> float:
         """How long a pass takes that nothing watches. An earlier one has shown what has to be undone."""
-        with self._quietly(batch, is_timed=True), self.models.trying(policies, fusions=fusions):
+        with self._quietly(batch, is_timed=True), self.models.trying(policies, fusions=fusions), without_collecting():
             start = now(self.ranks.device)
             self._backward(batch, batch.run(), scale)
             seconds = now(self.ranks.device) - start
