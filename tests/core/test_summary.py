@@ -1,17 +1,22 @@
 """The verdict on stock follows from measurements, and agrees with what stock then does."""
 
 import dataclasses
+import itertools
 import logging
 from pathlib import Path
 
 import cases
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import engine_for
 
 import autoprec
 from autoprec import AutoPrec, Plan, Policy
-from autoprec.core.plan.plan import Entry, ModelId, rounding_reason
+from autoprec.core.plan.fusions import Fusion
+from autoprec.core.plan.plan import Entry, ModelId, Timing, rounding_reason
+from autoprec.weights.measuring import stock_seconds
 
 PLAN = Plan(Policy.FP16, ModelId("Net", 1, ""), gradient_error=0.002)
 OVERFLOW = Entry("a", Policy.FP32_RESULT, "overflow", "output reaches 1e5", {"peak": 1e5})
@@ -109,3 +114,37 @@ def test_that_share_waits_for_the_learning_rate_and_stock_is_not_called_fine_mea
 def test_a_notebook_gets_a_table_in_which_names_are_only_text():
     page = dataclasses.replace(PLAN, entries=(dataclasses.replace(OVERFLOW, module="<b>a"),))._repr_html_()
     assert ("<table>" in page, "&lt;b&gt;a</td>" in page, "<b>a" in page) == (True, True, False)
+
+
+NAMES = st.text("abc_.0123", min_size=1, max_size=120)
+WIDE = [Policy.FP32, Policy.BF16, Policy.RESCALED, Policy.FP32_RESULT, Policy.CENTRED]
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(st.dictionaries(NAMES, st.sampled_from(WIDE), max_size=40), st.sampled_from([None, "a long reason " * 30]))
+def test_any_summary_fits_twelve_lines_of_a_terminal(policies, unverified):
+    saved = Plan.load(Path(__file__).parents[1] / "samples/v3/checkpoint-4")
+    entries = tuple(Entry(name, policy, "overflow", "output reaches 99,999 " * 4) for name, policy in policies.items())
+    timing = Timing("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 1.0, 1.0)
+    plan = dataclasses.replace(
+        saved, entries=entries, unverified=unverified, timing=timing, fusions=(Fusion("lora", 3),)
+    )
+    lines = str(plan).splitlines()
+    assert len(lines) <= 12
+    assert max(map(len, lines)) <= 80
+    assert any(str(policy) in str(plan) for policy in policies.values()) or not policies
+
+
+def test_the_summary_counts_the_optimizer_in_a_measured_step_and_a_saved_plan_keeps_that(monkeypatch, tmp_path):
+    # Each timed stretch takes a second, but stock's update only a quarter.
+    ticks = itertools.count()
+    for home in ("precision.profiling.probe", "weights.update", "weights.measuring"):
+        monkeypatch.setattr(f"autoprec.{home}.now", lambda device: next(ticks))
+    monkeypatch.setattr("autoprec.weights.update.stock_seconds", lambda weights: stock_seconds(weights) * 0 + 0.25)
+    model = cases.causal(hidden_size=512, intermediate_size=4096).bfloat16()
+    engine = AutoPrec(model, torch.optim.AdamW(model.parameters(), 1e-5), {"dtype": "bf16"})
+    train(engine, model, 1)
+    assert "A step takes 60% longer than stock's (measured on this CPU)." in str(engine.plan)
+    assert "update error" not in str(engine.plan)
+    engine.plan.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json").timing == engine.plan.timing

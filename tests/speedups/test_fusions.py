@@ -277,23 +277,15 @@ def test_a_fusion_that_is_further_off_is_dropped_alone(monkeypatch, said):
     assert gradient_error(found, fp32_gradients(model, [BATCH])) < 0.003
 
 
-@pytest.mark.gpu
-def test_a_fusion_that_the_card_runs_slower_is_dropped(monkeypatch):
-    class Event:
-        """The passes really run. Their time is made up."""
-
-        def __init__(self, enable_timing):
-            self.record = self.synchronize = lambda: None
-
-        def elapsed_time(self, end):
-            return 1.0
-
+def test_a_fusion_that_the_device_runs_slower_is_dropped(device, monkeypatch):
+    # The passes really run. Their time is made up.
     timed = Prober.seconds
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(Prober, "seconds", lambda *args: timed(*args) * (1.5 if "gated" in args[-1] else 1))
-    engine = warmed_up(adapted(cases.causal().half().cuda()))
-    assert "not fused: 2 gated products, as a pass took 1.50 times as long" in engine.plan.details
+    monkeypatch.setattr(Prober, "seconds", lambda *args: timed(*args) * 0 + (1.5 if "gated" in args[-1] else 1))
+    monkeypatch.setattr("autoprec.precision.tuning.trials.has_clock", lambda device: True)
+    engine = warmed_up(adapted(cases.causal(hidden_size=512, intermediate_size=4096).half().to(device)))
+    assert "not fused: 2 gated products, as a pass took 50% longer" in engine.plan.details
     assert len(engine.plan.fused) == 4
+    assert "A step takes about as long as stock's (measured" in str(engine.plan)
 
 
 def test_a_saved_plan_and_a_pickle_keep_their_fusions(tmp_path):

@@ -69,4 +69,4 @@ def test_only_a_run_on_a_gpu_gives_its_measured_time_and_memory(device, tmp_path
         assert measured.card == torch.cuda.get_device_name()
         assert measured.step_seconds > 0
         assert 0 < measured.peak_bytes <= torch.cuda.max_memory_allocated()
-        assert str(measured) in str(engine.plan)
+        assert str(measured) in engine.plan.details
