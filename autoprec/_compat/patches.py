@@ -1,7 +1,7 @@
 """Every change that autoprec makes to somebody else's object, by how long it lasts.
 
 Under AUTOPREC_STRICT=1, as in all tests, a patch of a class or a Python module, or a wrapper on a model, must be here.
-Hooks that are registered through a library's public means are not.
+Only the attribute's name is checked. Hooks that are registered through a library's public means are not.
 """
 
 from __future__ import annotations

@@ -11,12 +11,12 @@ from autoprec.core.ranks import Ranks
 
 
 class Backend:
-    """As it stands, that of one process, or of several whose models know nothing of each other."""
+    """The default: one process, or several that share no gradients."""
 
     # Whether each rank holds the same weights.
     replicates = False
     # Whether it keeps and sums a gradient in its weight's dtype.
-    sums_gradients = False
+    accumulates_in_weight_dtype = False
     # Whether every call of a model needs all ranks, so that none can run or leave a pass by itself.
     calls_need_all_ranks = False
     # Whether it swaps the modules' weights, and frees and refills their memory, in its own time.

@@ -31,7 +31,7 @@ class Wrappers:
 
 
 def backend_of(modules: Iterable[nn.Module]) -> Backend:
-    """For modules by themselves, whatever run they are part of."""
+    """For modules by themselves, whatever run they are part of. DDP wraps from outside, so it is not seen."""
     return Wrappers().backend(modules)
 
 

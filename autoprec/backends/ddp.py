@@ -16,7 +16,7 @@ from autoprec.core.ranks import Ranks
 
 
 class Ddp(Backend):
-    replicates = sums_gradients = True
+    replicates = accumulates_in_weight_dtype = True
 
     def __init__(self, wrappers: dict[DistributedDataParallel, list[torch.dtype]]) -> None:
         # Each with the dtypes that its reducer is known to be made for.

@@ -10,7 +10,7 @@ from autoprec.backends.base import Backend
 
 
 class Fsdp2(Backend):
-    sums_gradients = calls_need_all_ranks = moves_weights = expects_backward = True
+    accumulates_in_weight_dtype = calls_need_all_ranks = moves_weights = expects_backward = True
 
     def __init__(self, roots: list[Any]) -> None:
         self._roots = roots

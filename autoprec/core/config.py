@@ -81,7 +81,7 @@ class AutoPrecConfig:
         return isinstance(self.tolerance, float)
 
     @property
-    def error_aim(self) -> float | None:
+    def target_error(self) -> float | None:
         """`tolerance` as a number. None if nothing is held against fp32."""
         return DEFAULT_TOLERANCE if isinstance(self.tolerance, str) else self.tolerance
 

@@ -30,6 +30,9 @@ from autoprec.session.master_weights import MasterWeights
 from autoprec.weights import merging
 from autoprec.weights.fp32_copies import upcast_statistics
 
+# An optimizer that others have passed by this many steps is idle, as a discriminator's may be for a long time.
+_MOST_WAITED = 16
+
 
 class Installation:
     def __init__(
@@ -50,7 +53,7 @@ class Installation:
         self._checked_weights: int | None = None
         self._checked_halves: list[int] | None = []
         # The ids of the optimizers that have stepped since all last had.
-        self._stepped: set[int] = set()
+        self._stepped: list[int] = []
 
     def note_new_model(self) -> None:
         self._checked_weights = None
@@ -97,14 +100,15 @@ class Installation:
     def before_pass(self, in_step: bool, adds_to_gradients: bool) -> None:
         """Before a closure, or a guarded call, that a backward pass may follow."""
         if not in_step or self._checked_weights is None:
-            self._check_over(in_step)
+            self._restart_if_changed(in_step)
         if adds_to_gradients and self.masters.widen_sums():
             self._checked_halves = None
 
     def after_step(self, stepped: Iterable[object]) -> None:
         """Until each optimizer has had its step, a graph may be waiting whose checkpoints must repeat as they ran."""
-        self._stepped.update(map(id, stepped))
-        if self._stepped.issuperset(map(id, self._context.gradients.optimizers)):
+        self._stepped += map(id, stepped)
+        all_have_stepped = all(id(one) in self._stepped for one in self._context.gradients.optimizers)
+        if all_have_stepped or len(self._stepped) >= _MOST_WAITED:
             self._stepped.clear()
             self._context.tuner.end_step(self._context.prober)
             self._context.models.fuse(self._context.tuner.plan.fused)
@@ -132,7 +136,7 @@ class Installation:
             self.until_removed.callback(weakref.finalize(self, checked_sampling().close))
             self.until_removed.callback(weakref.finalize(self, self._verifier.detect_backward_code().close))
 
-    def _check_over(self, in_step: bool) -> None:
+    def _restart_if_changed(self, in_step: bool) -> None:
         """Start again if the models have changed: a library may have cast weights, or the user unfrozen some."""
         context, gradients, masters = self._context, self._context.gradients, self.masters
         if context.ranks.size > 1 and (reason := context.models.backend.unsupported):

@@ -87,7 +87,8 @@ class MasterWeights:
             if optimizer in update.attached and not any(weight.dtype in HALVES for weight in weights_in(optimizer)):
                 update.attached[optimizer].detach(optimizer)
         # A run that is resumed sums as it did before.
-        self._sums_many |= any(one.gradient is Policy.FP32 is not one.weight for one in context.tuner.plan.storage)
+        storage = context.tuner.plan.storage
+        self._sums_many |= any(one.gradient is Policy.FP32 and one.weight is not Policy.FP32 for one in storage)
         self._set_gradient_dtypes()
         context.models.backend.after_upcasting(upcast_from)
 
@@ -101,7 +102,7 @@ class MasterWeights:
             return False
         self._sums_many = True
         self._set_gradient_dtypes()
-        if context.models.backend.sums_gradients and not all(map(can_replace, self.kept)):
+        if context.models.backend.accumulates_in_weight_dtype and not all(map(can_replace, self.kept)):
             context.journal.once(
                 "storage",
                 f"a step sums more than {MOST_SUMMED} batches, and FSDP sums 16-bit weights' gradients in 16 bits, "
@@ -111,21 +112,21 @@ class MasterWeights:
         return True
 
     @contextlib.contextmanager
-    def updating(self, optimizer: Optimizer) -> Iterator[None]:
-        """Surrounds `optimizer.step()`."""
-        timing, device = self._context.tuner.plan.timing, self._context.ranks.device
-        if timing is None or timing.update or not has_clock(device):
+    def updating(self, optimizer: Optimizer) -> Iterator[Callable[[], None]]:
+        """Surrounds `optimizer.step()`. Call the block's function when a closure returns: its time is no update's."""
+        tuner, device = self._context.tuner, self._context.ranks.device
+        if (before := tuner.plan.timing) is None or before.update or not has_clock(device):
             with self._updating(optimizer, None):
-                yield
+                yield lambda: None
             return
-        start, times = now(device), list[float]()
+        starts, times = [now(device)], list[float]()
         with self._updating(optimizer, lambda *both: times.extend(both)):
-            yield
+            yield lambda: starts.append(now(device))
         # A first step also makes the optimizer's state, which only the update of 16-bit weights can leave out.
-        own, stock = times or [now(device) - start] * 2
-        self._context.tuner.note(
-            timing=dataclasses.replace(timing, update=own, stock_update=stock, batches=self._passes)
-        )
+        own, stock = times or [now(device) - starts[-1]] * 2
+        # A closure may have changed the plan.
+        if (timing := tuner.plan.timing) is not None:
+            tuner.note(timing=dataclasses.replace(timing, update=own, stock_update=stock, batches=self._passes))
 
     @contextlib.contextmanager
     def _updating(self, optimizer: Optimizer, on_times: Callable[[float, float], None] | None) -> Iterator[None]:
@@ -198,7 +199,9 @@ class MasterWeights:
 
     def _set_gradient_dtypes(self) -> None:
         """Without its loss scale a gradient is below fp16's range, so those of fp16 weights are kept in bf16."""
-        for weight in () if self._context.models.backend.sums_gradients else self._context.gradients.weights:
+        for weight in (
+            () if self._context.models.backend.accumulates_in_weight_dtype else self._context.gradients.weights
+        ):
             if weight.requires_grad and weight.dtype in HALVES:
                 upcasting.set_gradient_dtype(weight, torch.float32 if self._sums_many else torch.bfloat16)
             elif weight.is_leaf and weight.dtype is torch.float32 and weight.grad_dtype in HALVES:
@@ -207,7 +210,7 @@ class MasterWeights:
 
     def _note_figures(self, figures: Figures) -> None:
         context, journal, before = self._context, self._context.journal, self._context.tuner.plan
-        tuner, tolerance = context.tuner, context.config.error_aim
+        tuner, tolerance = context.tuner, context.config.target_error
         if figures.kept is not None and before.updates is not None:
             tuner.note(updates=dataclasses.replace(before.updates, kept=round(figures.kept, 4)))
         if figures.error is not None and tolerance is not None:

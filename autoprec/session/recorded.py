@@ -107,7 +107,7 @@ class RecordedLoss:
     def _real_backward(self, step: Step, loss: torch.Tensor, is_stale: bool, kwargs: dict[str, Any]) -> bool:
         """`is_stale` if the plan has changed since the forward pass began. Returns that, or True after a replay."""
         last, held = step.repeatable, map(id, self._context.gradients.held)
-        is_cut_off = not loss.requires_grad and self._audit.check_reach(last.batch if last else None, set(held))
+        is_cut_off = not loss.requires_grad and self._audit.check_coverage(last.batch if last else None, set(held))
         if last and last.batch.shares_graph:
             kwargs = {**kwargs, "retain_graph": True}
         try:

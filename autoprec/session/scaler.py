@@ -37,7 +37,8 @@ class SessionScaler(torch.amp.GradScaler):
     def scale(self, outputs: Any) -> Any:
         if isinstance(outputs, torch.Tensor):
             return self._scaled(outputs)
-        return type(outputs)(map(self.scale, outputs))
+        scaled = map(self.scale, outputs)
+        return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
     def unscale_(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Unscales and checks for all optimizers, since joint clipping mixes their gradients."""
@@ -46,7 +47,7 @@ class SessionScaler(torch.amp.GradScaler):
         self._session.check()
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if any(map(callable, args)):
+        if any(map(callable, (*args, *kwargs.values()))):
             # The optimizer may use the gradients that are there before it evaluates its closure, as SAM does.
             self.unscale_(optimizer)
         return self._session.update(optimizer, *args, **kwargs)

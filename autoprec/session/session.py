@@ -196,7 +196,7 @@ class Session:
             model: One of the run's models, a wrapper around one, or a part of one.
             calls: False leaves `model(...)` alone, for a front end that hands over closures.
             parts: Whether to guard its layers at once. Otherwise warm-up finds those that are called by themselves.
-            around: The front end's say in each call.
+            around: A hook of the front end's that wraps each guarded call.
         """
         if calls and not self._models.is_guarded:
             # A replay may go a second time through a part of the real graph, which torch.compile refuses for these.
@@ -215,7 +215,7 @@ class Session:
         if outcome and run.steps and not run.applied:
             raise self.journal.stop(f"no step changed the weights. The last time, {outcome.cause}")
         if progress.warmup_left and progress.calibrated:
-            announcements.show_plan(self.journal, self.plan, progress, self.config, self._tuner.allowed_error)
+            announcements.show_plan(self.journal, self.plan, progress, self.config, self._tuner.action_threshold)
         self.journal.save_plan(self.plan)
 
     def release(self) -> None:
@@ -225,7 +225,7 @@ class Session:
     def remove(self, merging: bool = False) -> None:
         """Take everything off the models and out of the process. `start` puts the plan in force again.
 
-        A model is merged after its run, so what keeps its adapter then goes only with `merging`.
+        Users merge an adapter after its run, so the wrappers on PEFT's merging stay unless `merging` is set.
         """
         self._calls.remove()
         self._installation.remove(merging)
@@ -267,7 +267,8 @@ class Session:
     def forward(self, batch: Batch, by_itself: bool = False) -> torch.Tensor:
         """The loss of a closure, which may run several times.
 
-        One that is checked `by_itself` gives inputs true gradients too, and reduces FSDP's.
+        With `by_itself`, the batch can always be replayed and is checked in its own `backward`. It then gives inputs
+        true gradients too, and reduces FSDP's.
         """
         self._end_step_if_given_up()
         step, verifier, context = self._step, self._verifier, self._context
@@ -283,7 +284,9 @@ class Session:
 
         def cure(problem: torch.Tensor | Exception) -> bool:
             if isinstance(problem, torch.Tensor):
-                return self._audit.check_reach(batch, set(map(id, self._gradients.held)), lambda: bool(problem.any()))
+                return self._audit.check_coverage(
+                    batch, set(map(id, self._gradients.held)), lambda: bool(problem.any())
+                )
             return cure_exception(context, batch, problem)
 
         self._before_real_pass(batch)
@@ -299,12 +302,13 @@ class Session:
     def backward(self, loss: torch.Tensor, scaled: bool = True, **kwargs: Any) -> torch.Tensor | None:
         """Add the gradients of any loss, with the keywords of `Tensor.backward`. Returns it as it was last computed.
 
-        They carry the loss scale until `check`, or else without `scaled` are true ones at once. Nothing is run again
-        once this has returned.
+        With `scaled`, the gradients keep the loss scale until `check`. Otherwise they are unscaled before this returns.
+        Nothing is run again once it has.
         """
         self._end_step_if_given_up()
         self._audit.check_clipping()
-        self._closed, step, has_kept_graph, checked = None, self._step, False, None
+        self._closed = None
+        step, has_kept_graph, checked = self._step, False, None
         self._verifier.before_backward(is_first=not step.has_passes)
         self._masters.count_pass(is_first=not step.has_passes)
         if step.comes_from_closures(loss):
@@ -313,9 +317,9 @@ class Session:
         else:
             has_kept_graph = self._recorded.backward(step, loss, scaled, kwargs)
         with outside_code():
-            if (last := step.repeatable) or (self._scale.scaling and not scaled):
+            if (repeatable := step.repeatable) or (self._scale.scaling and not scaled):
                 checked = self._check()
-            if last and not last.by_itself:
+            if repeatable and not repeatable.by_itself:
                 # The script may still change the gradients, so the step is decided where a steady one is.
                 step.reopen()
             if has_kept_graph and not kwargs.get("retain_graph"):
@@ -327,7 +331,7 @@ class Session:
         return checked
 
     def call(self, call: GuardedCall) -> Any:
-        """Make a call that has come to a protected model's guard. One of a new kind is held against fp32 first."""
+        """Make a call that has come to a protected model's guard. One of a new kind is compared with fp32 first."""
         return self._calls.handle(call, protects=True)
 
     def infer(self, run: Callable[[], Any], probe: Batch | None = None, stored_from: nn.Module | None = None) -> Any:
@@ -342,11 +346,11 @@ class Session:
 
     # A step.
 
-    def check(self, is_last: bool = False) -> None:
-        """Make the gradients true, and decide the step: the one host sync. `is_last` if they will not change again."""
+    def check(self, are_final: bool = False) -> None:
+        """Unscale the gradients, and decide whether to apply the step. This is the one host sync."""
         self._loss_code.stop()
         if self._step.has_passes or self._gradients.exist:
-            self._check(is_last)
+            self._check(are_final)
 
     def update(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Step `optimizer`, with any closure, unless the step is skipped. All optimizers follow one verdict."""
@@ -356,16 +360,16 @@ class Session:
         is_new = self.add_optimizer(optimizer)
         step = self._closed if self._closed and optimizer not in self._closed.updated else self._step
         if not step.is_checked:
-            self._check(is_last=True)
+            self._check(are_final=True)
         elif is_new:
             step.reopen()
-            step.check(together=True, is_last=True)
+            step.check(together=True, are_final=True)
         # They may carry the loss scale again, after an early check.
         self._gradients.rescale(1.0)
         step.updated.append(optimizer)
         self._loss_code.forget(weights_in(optimizer) if len(self._gradients.optimizers) > 1 else None)
         # A fused optimizer could skip by itself, but nobody would learn of it and the scheduler would move.
-        if not step.applies() and (self._gradients.exist or not step.is_idle):
+        if not step.applies() and (self._gradients.exist or not step.nothing_failed):
             return self._gradients.skip(optimizer)
         no_autocast = self._models.no_autocast() if self._models.in_pass else contextlib.nullcontext()
         # An autocast block around the whole loop would go on with its casts of the old weights.
@@ -383,7 +387,7 @@ class Session:
             return status.outcome
         if clear:
             self._gradients.clear()
-        was_checked = self._verifier.is_measured
+        was_verified = self._verifier.is_measured
         # A scale that was fitted to an outlier would let the next batch underflow.
         has_doubtful_scale = bool(progress.warmup_left) and self._scale.is_pushed_down
         outcome = step.outcome(self._verifier.close_step(step.loss, step.applies()))
@@ -391,7 +395,7 @@ class Session:
         self._closed, self._step = step, Step(self._context, self._verifier)
         status._step, status.tally = self._step, status.tally.with_step(outcome)
         journal.record_step(outcome, self._scale.get_scale())
-        if measured := self._stopwatch.lap(steady=outcome.applied and not (was_checked or outcome.replayed)):
+        if measured := self._stopwatch.lap(steady=outcome.applied and not (was_verified or outcome.replayed)):
             self._tuner.note(measured=measured)
             if self._stopwatch.steady_steps == ANNOUNCED_AT:
                 journal.note("measured", f"{measured}.")
@@ -421,24 +425,26 @@ class Session:
         def checked() -> Any:
             nonlocal evaluations
             loss, evaluations = closure(), evaluations + 1
-            self.check(is_last=True)
+            self.check(are_final=True)
             self._gradients.rescale(1.0)
             self._loss_code.forget()
-            if evaluations == 1 and not (step.applies() or step.is_idle):
+            restart_clock()
+            if evaluations == 1 and not (step.applies() or step.nothing_failed):
                 raise _SkippedStep
             return loss
 
         try:
-            with self._masters.updating(optimizer):
+            with self._masters.updating(optimizer) as restart_clock:
                 return optimizer.step(closure=checked, **kwargs)
         except _SkippedStep:
             return self._gradients.skip(optimizer)
         finally:
-            step.updated += [optimizer] * step.is_checked
+            if step.is_checked:
+                step.updated.append(optimizer)
 
     def _end_step_if_given_up(self) -> None:
         """A script may see for itself that the gradients are not finite, and drop them without calling `step`."""
-        if self._step.is_lost and not self._step.updated and self._gradients.are_zero():
+        if self._step.failed_on_all_ranks and not self._step.updated and self._gradients.are_zero():
             self._step.updated += self._gradients.optimizers
             self.close_step()
 
@@ -467,23 +473,28 @@ class Session:
         self._step.reopen()
         return loss.float() * self._scale.get_scale()
 
-    def _check(self, is_last: bool = False) -> torch.Tensor | None:
+    def _check(self, are_final: bool = False) -> torch.Tensor | None:
         """All ranks make the step's last check together."""
-        step, last = self._step, self._step.repeatable
+        repeatable = self._step.repeatable
         self._audit.check_clipping()
         # Trainer gives every rank as many batches, and a library's loss may have collectives of its own.
-        is_trainers = last is not None and not (last.is_record or last.by_itself)
-        together = is_last or is_trainers or self._context.for_batch().ranks.together
+        is_trainers = repeatable is not None and not (repeatable.is_record or repeatable.by_itself)
+        together = are_final or is_trainers or self._context.for_batch().ranks.together
+        if self._step.has_passes and together and not self._audit.coverage_is_known:
+            self._audit_coverage()
+        return self._step.check(together, are_final)
+
+    def _audit_coverage(self) -> None:
+        """Check that the loss gives the optimizers' weights a gradient, and run the batch again after a repair."""
+        step, repeatable = self._step, self._step.repeatable
 
         def is_conclusive() -> bool:
             # Each of several optimizers may have its own steps. A script skips a batch with a loss of zero.
             return len(self._gradients.optimizers) == 1 and step.has_no_fault and step.has_nonzero_loss()
 
-        is_unknown = step.has_passes and together and not self._audit.reach_is_known
-        if is_unknown and self._audit.check_reach(last.batch if last else None, None, is_conclusive) and last:
-            with self._models.in_a_pass(), last.keeping_state():
-                last.rerun()
-        return step.check(together, is_last)
+        if self._audit.check_coverage(repeatable.batch if repeatable else None, None, is_conclusive) and repeatable:
+            with self._models.in_a_pass(), repeatable.keeping_state():
+                repeatable.rerun()
 
 
 class _SkippedStep(Exception):

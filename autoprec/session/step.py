@@ -69,8 +69,9 @@ class Step:
         self._account = _Account()
         self._cause: str | None = None
         self._replayed = self._has_failed = False
-        # Whether to apply the gradients, and which gradients that was decided on. None until a check.
+        # Whether to apply the gradients. None until a check.
         self._verdict: bool | None = None
+        # The versions of the gradients that this was decided on. None if they were final.
         self._versions: list[tuple[int, int]] | None = None
 
     @property
@@ -130,12 +131,12 @@ class Step:
         """The batch under way counts as any other, with its gradients as they are."""
         self._unread, self.repeatable = self._losses, None
 
-    def check(self, together: bool, is_last: bool = False) -> torch.Tensor | None:
-        """Make the gradients true and decide the step, in one host sync unless something is wrong.
+    def check(self, together: bool, are_final: bool = False) -> torch.Tensor | None:
+        """Unscale the gradients and decide the step, in one host sync unless something is wrong.
 
         Returns the loss of a repeatable batch. It costs nothing if the gradients are as the last check left them.
-        Unless all ranks check `together`, that batch is recovered if need be, and the step stays undecided. After a
-        check that `is_last`, only a further backward pass calls for another.
+        Unless all ranks check `together`, that batch is recovered if need be, and the step stays undecided. If the
+        gradients `are_final`, only a further backward pass calls for another check.
         """
         context, gradients = self._context if together else self._context.alone(), self._context.gradients
         is_unchanged = self.is_checked and (self._versions is None or self._versions == gradients.versions())
@@ -152,12 +153,18 @@ class Step:
             return None
         self._unread, self.repeatable = [], None
         self._account.needs_check = float(context.ranks.together and self._verifier.needs_catching_up(self.sizes))
-        reading = self._agreed(context.read(losses, dataclasses.astuple(self._account), self.is_checked), context)
+        reading = self._merged_with_ranks(
+            context.read(losses, dataclasses.astuple(self._account), self.is_checked), context
+        )
         if self._account.needs_check:
-            reading = self._caught_up(last, reading, context)
+            reading = self._verified_late(last, reading, context)
         if reading.failed or reading.size is not None or (reading.passes and reading.loss == 0):
             can_repeat = all(context.ranks.gather(last is not None))
-            reading = self._recovered(last, reading, context) if can_repeat and last else self._judged(reading, losses)
+            reading = (
+                self._recovered(last, reading, context)
+                if can_repeat and last
+                else self._without_replay(reading, losses)
+            )
         gradients.forget_other_leaves()
         self._account.loss += reading.loss
         self._account.kept += reading.passes
@@ -165,11 +172,11 @@ class Step:
         self.failed_call, self._has_failed = None, self._has_failed or reading.failed
         if context.ranks.together:
             self._verdict = not self._has_failed and self._has_gradients()
-            self._versions = None if is_last else gradients.versions()
+            self._versions = None if are_final else gradients.versions()
         return (last.losses or [torch.full((), math.nan, device=context.ranks.device)])[0] if last else None
 
     @property
-    def is_idle(self) -> bool:
+    def nothing_failed(self) -> bool:
         """Whether nothing has failed. Without gradients, such a step changes no weight, and still moves a scheduler."""
         return not (self._account.dropped or self._has_failed)
 
@@ -179,7 +186,7 @@ class Step:
         return self._is_unexplained or self._account.in_fp32 + self._account.overflowed > 0
 
     @property
-    def is_lost(self) -> bool:
+    def failed_on_all_ranks(self) -> bool:
         """Whether all ranks have found it to have failed."""
         return self._has_failed and self.is_checked
 
@@ -195,12 +202,12 @@ class Step:
             self._context.gradients.forget_other_leaves()
 
     def outcome(self, gradient_error: float | None) -> Outcome:
-        account, number = self._account, self._context.journal.step
+        account, step = self._account, self._context.journal.step
         if not self.applies():
-            why = self._cause or f"the gradients of step {number} were not finite."
+            why = self._cause or f"the gradients of step {step} were not finite."
             return Outcome(False, math.nan, why, gradient_error=gradient_error)
         loss = account.loss * (1 + account.dropped / account.kept) if account.kept else math.nan
-        cause = (self._cause or f"step {number} had to run in fp32.") if account.in_fp32 else None
+        cause = (self._cause or f"step {step} had to run in fp32.") if account.in_fp32 else None
         cause = self._cause if account.empty and not account.kept else cause
         return Outcome(True, loss, cause, self._replayed or account.dropped > 0, gradient_error)
 
@@ -208,7 +215,7 @@ class Step:
     def _losses(self) -> list[torch.Tensor]:
         return [*self._unread, *(self.repeatable.losses if self.repeatable else ())]
 
-    def _caught_up(self, last: Pass | None, reading: Reading, context: Context) -> Reading:
+    def _verified_late(self, last: Pass | None, reading: Reading, context: Context) -> Reading:
         """For a batch that only its own pass has shown to need a check against fp32."""
         sizes, self.sizes = self.sizes, {}
         if not all(context.ranks.gather(last is not None)) or last is None:
@@ -236,7 +243,7 @@ class Step:
             context.journal.warn_counted("fp32_step", self._cause, found.incurable)
         return found.reading
 
-    def _judged(self, reading: Reading, losses: list[torch.Tensor]) -> Reading:
+    def _without_replay(self, reading: Reading, losses: list[torch.Tensor]) -> Reading:
         """For batches that cannot be run again: do what torch's own scaler does, and measure the next steps."""
         context = self._context
         scale, journal = context.scale, context.journal
@@ -244,9 +251,9 @@ class Step:
             self._is_unexplained |= not cause.startswith(causes.IN_FP32_TOO)
             # A term that has overflowed may have lost its gradient. With no labels, a loss is NaN or 0.
             if reading.overflowed or math.isinf(reading.loss):
-                self._tell(cause, "The step is skipped.")
+                self._report_bad_batch(cause, "The step is skipped.")
                 return reading
-            self._tell(cause, "The gradients are finite, so the step is taken.")
+            self._report_bad_batch(cause, "The gradients are finite, so the step is taken.")
             kept = context.read([loss for loss in losses if loss and loss.isfinite()])
             self._account.dropped, self._account.empty = self._account.dropped + reading.passes - kept.passes, 1.0
             return kept
@@ -276,25 +283,25 @@ class Step:
     def _bad_batch(self, cause: str, context: Context) -> None:
         """Follow `on_bad_batch`. What one rank has found alone waits until all can hear of it."""
         if context.ranks.together:
-            self._tell(cause)
+            self._report_bad_batch(cause)
         else:
             self._unreported.append(cause)
             self._account.unreported += 1
 
-    def _tell(self, cause: str, outcome: str = "It adds no gradient.") -> None:
+    def _report_bad_batch(self, cause: str, outcome: str = "It adds no gradient.") -> None:
         journal = self._context.journal
         self._cause = f"a batch of step {journal.step} {cause}"
         if self._context.config.on_bad_batch == "raise" and cause != causes.NOT_EXAMINED:
             raise journal.stop(self._cause)
         journal.warn_counted("bad_batch", f"{self._cause} {outcome} Plan and loss scale stay as they are.", cause)
 
-    def _agreed(self, reading: Reading, context: Context) -> Reading:
+    def _merged_with_ranks(self, reading: Reading, context: Context) -> Reading:
         """Take over the ranks' common account, which has come back with `reading`."""
         self._account = _Account(*reading.figures)
         if context.ranks.together and self._account.unreported:
             unreported, self._unreported, self._account.unreported = self._unreported, [], 0.0
             for message in dict.fromkeys(one for rank in context.ranks.gather(unreported) for one in rank):
-                self._tell(message)
+                self._report_bad_batch(message)
         return reading
 
     def _has_gradients(self) -> bool:

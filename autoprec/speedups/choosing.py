@@ -32,8 +32,8 @@ def slower(kinds: Kinds, seconds_of: Callable[[Kinds], float]) -> dict[str, str]
     ):
         without = {kind: seconds_of(_without(kept, {kind: ""})) for kind in kept}
         worst = min(without, key=without.__getitem__)
-        ratio = max(seconds_of(kept) / without[worst], _SLOWER)
-        dropped[worst] = f"a pass took {ratio - 1:.0%} longer with that on this device"
+        longer = seconds_of(kept) / seconds_of(()) - 1
+        dropped[worst] = f"a fused pass took {longer:.0%} longer on this device, and dropping that helped most"
     return dropped
 
 

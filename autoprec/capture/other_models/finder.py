@@ -161,7 +161,7 @@ class AuxiliaryFinder:
             return registry.active() is self._models
         # A Trainer's run has fp32 outputs and checks its own passes. A repeat on one rank would upset DDP or FSDP.
         runs = [run for run in registry.in_force() if borrowed in run.all]
-        if any(run.is_guarded or run.precision.fp32_outputs or run.backend.sums_gradients for run in runs):
+        if any(run.is_guarded or run.precision.fp32_outputs or run.backend.accumulates_in_weight_dtype for run in runs):
             return False
         return isinstance(vars(borrowed).get("_call_impl"), AuxiliaryGuard | None)
 

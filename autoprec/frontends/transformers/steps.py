@@ -51,7 +51,7 @@ class TrainingSteps:
             self._records = self._records_whole_step = True
             session.guard(model)
         if trainer.accelerator.sync_gradients:
-            session.check(is_last=True)
+            session.check(are_final=True)
         # A NaN would stay in Trainer's running sum for good. The log takes such a step's loss from its outcome.
         return loss.nan_to_num(0.0, 0.0, 0.0)
 

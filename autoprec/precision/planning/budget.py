@@ -6,32 +6,32 @@ import enum
 
 from autoprec.core.plan.policy import GROSS_ERROR, HEALTHY_BF16
 
-# The share of a step's time that all remedies for a smaller error may add between them.
-NEARLY_FREE = 0.05
+# The share of a step's time that all remedies for an error that is not gross may add between them.
+MAX_CHEAP_SLOWDOWN = 0.05
 
 
-class Answer(enum.Enum):
-    NOTHING = enum.auto()
-    # Until the next batch has shown whether this one was unlucky.
-    WAIT = enum.auto()
-    NEARLY_FREE = enum.auto()
-    # The same, and failing that this one step in fp32.
-    NEARLY_FREE_OR_WAIT = enum.auto()
-    ANY_PRICE = enum.auto()
+class Action(enum.Enum):
+    ACCEPT = enum.auto()
+    # Measure the next batch too, since this one may have been unlucky.
+    RECHECK = enum.auto()
+    CHEAP_SEARCH = enum.auto()
+    # If no cheap remedy does, this one step runs in fp32 and the next batch decides.
+    CHEAP_SEARCH_ELSE_FP32_STEP = enum.auto()
+    FULL_SEARCH = enum.auto()
 
 
-def harmless(limit: float, is_plain_bf16: bool) -> float:
-    """The error up to which nothing is done, where the user has set no tolerance."""
-    return limit * HEALTHY_BF16 if is_plain_bf16 else limit
+def action_threshold(target: float, is_plain_bf16: bool) -> float:
+    """The error up to which nothing is done, where the user has set no tolerance. A search aims for `target`."""
+    return target * HEALTHY_BF16 if is_plain_bf16 else target
 
 
-def answer(error: float, earlier: float, limit: float, is_plain_bf16: bool) -> Answer:
-    """To an `error` of the whole gradient. `earlier` is one that the last such batch has left unconfirmed, or 0."""
-    if error <= harmless(limit, is_plain_bf16):
-        return Answer.NOTHING
+def action_for(error: float, earlier: float, target: float, is_plain_bf16: bool) -> Action:
+    """What to do about an `error` of the whole gradient. `earlier` is the last batch's if that is unconfirmed, or 0."""
+    if error <= action_threshold(target, is_plain_bf16):
+        return Action.ACCEPT
     # Where errors are large they also vary much, so it is the two batches' geometric mean that counts.
     if error * earlier > GROSS_ERROR**2:
-        return Answer.ANY_PRICE
+        return Action.FULL_SEARCH
     if error > GROSS_ERROR:
-        return Answer.NEARLY_FREE_OR_WAIT
-    return Answer.WAIT if is_plain_bf16 and not earlier else Answer.NEARLY_FREE
+        return Action.CHEAP_SEARCH_ELSE_FP32_STEP
+    return Action.RECHECK if is_plain_bf16 and not earlier else Action.CHEAP_SEARCH

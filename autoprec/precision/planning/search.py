@@ -56,7 +56,7 @@ class _Move:
 class Search:
     """Finds a plan that is accurate enough and adds little time.
 
-    `measure` gives a plan's gradient error, and is called at most `budget` times until one passes. `cost` gives the
+    `measure` gives a plan's gradient error, and is called at most `max_trials` times until one passes. `cost` gives the
     share of a step's time that a module adds under a policy.
 
     Moves are ranked by estimated gain per cost. A bisection finds how many of them are needed, and then
@@ -69,31 +69,31 @@ class Search:
         profile: Profile,
         measure: Callable[[Plan], float],
         cost: Callable[[str, Policy], float],
-        budget: int,
+        max_trials: int,
     ) -> None:
         self._plan, self._profile, self._measure, self._cost = plan, profile, measure, cost
-        self._budget = budget
+        self._trials_left = max_trials
         self._error = math.inf
         self._known: dict[tuple[_Move, ...], float] = {}
 
-    def run(self, error: float, tolerance: float, most: float = math.inf) -> tuple[Plan, float]:
+    def run(self, error: float, tolerance: float, max_slowdown: float = math.inf) -> tuple[Plan, float]:
         """The widened plan and its error, which is above `tolerance` if that is out of reach.
 
-        `error` is that of the plan as it stands. The moves may add at most the share `most` to a step's time.
+        `error` is that of the plan as it stands. The moves may add at most the share `max_slowdown` to a step's time.
         """
         self._error = self._known[()] = error
-        moves, target = self._candidates(tolerance, most)
+        moves, target = self._candidates(tolerance, max_slowdown)
         moves, best = self._shortest_prefix(moves, target, tolerance * _THIN_MARGIN)
         if best > target:
             # Settle for the best that was seen, if it is worth having.
             if best > max(tolerance, error / 2):
                 return self._plan, error
             target = max(best, min(best * _NEAR, tolerance * _LEAST_MARGIN)) if best <= tolerance else best * _NEAR
-        self._budget = max(self._budget, _PRUNING_TRIALS)
+        self._trials_left = max(self._trials_left, _PRUNING_TRIALS)
         moves, best = self._pruned(moves, best, target, tolerance * _THIN_MARGIN)
         return self._with(moves), best
 
-    def _candidates(self, tolerance: float, most: float) -> tuple[list[_Move], float]:
+    def _candidates(self, tolerance: float, max_slowdown: float) -> tuple[list[_Move], float]:
         """The moves to choose from, and the error to aim for.
 
         If the cheap moves together are within the tolerance, the margin alone is not worth a dear one.
@@ -101,13 +101,13 @@ class Search:
         moves, target = self._ranked_moves(), tolerance * _MARGIN
         costs = _by_group(moves, lambda move: move.cost)
         cheap = [m for m in moves if REMEDIES[m.policy].is_cheap or costs[m.group] < _WORTH_MARGIN]
-        if most < math.inf:
-            cheap = cheap[: bisect.bisect([*itertools.accumulate(move.cost for move in cheap)], most)]
-        elif len(cheap) == len(moves) or self._budget < 4:
+        if max_slowdown < math.inf:
+            cheap = cheap[: bisect.bisect([*itertools.accumulate(move.cost for move in cheap)], max_slowdown)]
+        elif len(cheap) == len(moves) or self._trials_left < 4:
             return moves, target
         floor = self._try(cheap)
         if floor > tolerance * _LEAST_MARGIN:
-            return moves if most == math.inf else [], target
+            return moves if max_slowdown == math.inf else [], target
         return cheap, max(target, min(floor * _NEAR, tolerance * (1 + _LEAST_MARGIN) / 2))
 
     def _shortest_prefix(self, moves: list[_Move], target: float, limit: float) -> tuple[list[_Move], float]:
@@ -118,9 +118,9 @@ class Search:
         if moves and self._known.get(tuple(moves), math.inf) <= target:
             passing, errors[len(moves)] = len(moves), self._try(moves)
         # Once something has passed, the bisection goes to its end, or a last large step would stay in the plan.
-        while passing - failing > 1 and (passing <= len(moves) or self._budget > 0):
+        while passing - failing > 1 and (passing <= len(moves) or self._trials_left > 0):
             # Start small: most models need little.
-            aim = max(3 * spent[failing], _FIRST_TRY) if self._budget > 1 or passing <= len(moves) else math.inf
+            aim = max(3 * spent[failing], _FIRST_TRY) if self._trials_left > 1 or passing <= len(moves) else math.inf
             if passing <= len(moves):
                 if spent[passing] - spent[failing] < _WORTH_A_TRIAL:
                     break
@@ -148,7 +148,7 @@ class Search:
                 continue
             accepted = max(target, limit) if costs[group] >= _WORTH_MARGIN else target
             worth_a_trial = costs[group] > _WORTH_A_TRIAL or group in quadratic
-            if self._budget and worth_a_trial and (found := self._try(fewer)) <= accepted:
+            if self._trials_left and worth_a_trial and (found := self._try(fewer)) <= accepted:
                 moves, error = fewer, found
         return moves, error
 
@@ -183,7 +183,7 @@ class Search:
     def _try(self, moves: Sequence[_Move]) -> float:
         """The error after `moves`. Only the first time uses up a trial."""
         if tuple(moves) not in self._known:
-            self._budget -= 1
+            self._trials_left -= 1
             self._known[tuple(moves)] = self._measure(self._with(moves))
         return self._known[tuple(moves)]
 

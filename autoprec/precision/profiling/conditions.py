@@ -39,9 +39,21 @@ def alike_in_any_dtype() -> Iterator[None]:
 def true_fp32(device_type: str) -> Iterator[None]:
     """Every module runs, and every product has fp32's whole mantissa."""
     # In the math kernel, the scores alone could fill the device.
-    attend = functools.partial(attend_fused, F.scaled_dot_product_attention)
+    attend = functools.partial(attend_fused, functools.partial(_attend_centred, F.scaled_dot_product_attention))
     with without_fused_encoders(), without_tf32(device_type), patched(F, "scaled_dot_product_attention", attend):
         yield
+
+
+def _attend_centred(
+    attention: Callable[..., torch.Tensor], query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Where the keys share a large offset, the gradient from CUDA's fused fp32 kernel is several percent off.
+    The softmax ignores that offset."""
+    if key.is_cuda and key.dtype is torch.float32 and not key.is_nested:
+        # It is no operation of the model's, so the profile must not see it.
+        with without_dispatch_modes():
+            key = key - key.detach().mean(-2, keepdim=True)
+    return attention(query, key, *args, **kwargs)
 
 
 def _dropping_in_fp32(drop: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -16,7 +16,7 @@ from autoprec.core.plan.policy import GROSS_ERROR, Policy
 from autoprec.core.plan.profile import Profile
 from autoprec.core.progress import Progress
 from autoprec.precision.planning import budget
-from autoprec.precision.planning.budget import Answer
+from autoprec.precision.planning.budget import Action
 from autoprec.precision.planning.parts import part_limit
 from autoprec.precision.tuning import announcements
 from autoprec.precision.tuning.trials import ISOLATING_TRIALS, Fit, Trials
@@ -47,28 +47,36 @@ class Accuracy:
 
     def improved(self, fit: Fit, tolerance: float) -> Fit:
         """`fit` with the remedies that its error, or that of a part, is worth."""
-        fit = self._for_the_whole(fit, tolerance)
-        # Where the whole is out of reach, so are its parts.
-        if self.is_unconfirmed or (fit.error > tolerance and self.progress.out_of_reach):
+        earlier_whole, earlier_part = self._pop_unconfirmed("whole"), self._pop_unconfirmed("part")
+        fit = self._for_the_whole(fit, tolerance, earlier_whole)
+        # Where no price buys a sound whole, none buys sound parts.
+        is_hopeless = fit.error > tolerance and self.progress.out_of_reach and not self._last_search_was_cheap
+        if self.is_unconfirmed or is_hopeless:
             return fit
-        return self._for_the_parts(fit, part_limit(tolerance))
+        # The parts' limit is a multiple of the whole's, which may have been given up as not worth its price.
+        accepted = min(fit.error, GROSS_ERROR) if self.progress.out_of_reach else 0.0
+        return self._for_the_parts(fit, part_limit(max(tolerance, accepted)), earlier_part)
 
-    def _for_the_whole(self, fit: Fit, tolerance: float) -> Fit:
-        progress, error, answer = self.progress, fit.error, self._answer(fit, tolerance)
-        if answer is Answer.WAIT:
-            self._suspect("whole", error)
-        if answer in (Answer.NOTHING, Answer.WAIT):
+    @property
+    def _last_search_was_cheap(self) -> bool:
+        """Whether the error that it has left may be one that was not worth curing."""
+        return not self.config.demands_tolerance and self.progress.out_of_reach <= GROSS_ERROR
+
+    def _for_the_whole(self, fit: Fit, tolerance: float, earlier: float) -> Fit:
+        progress, error, action = self.progress, fit.error, self._action(fit, tolerance, earlier)
+        if action is Action.RECHECK:
+            self._store_unconfirmed("whole", error)
+        if action in (Action.ACCEPT, Action.RECHECK):
             return fit
-        if (noise := self.trials.noise[0]) > min(tolerance, error) / 2:
+        if (noise := self.trials.repeat_error) > min(tolerance, error) / 2:
             raise Unrepeatable(noise)
-        is_in_warm_up = progress.warmup_left and not self.is_new
-        trials = min(_SEARCH_TRIALS, _ALL_TRIALS - progress.trials_used) if is_in_warm_up else _SEARCH_TRIALS
-        most = math.inf if answer is Answer.ANY_PRICE else budget.NEARLY_FREE
+        max_trials = self._max_trials(error)
+        max_slowdown = math.inf if action is Action.FULL_SEARCH else budget.MAX_CHEAP_SLOWDOWN
         finding = f"the gradient error against fp32 is {percent(error)}, and the aim is {percent(tolerance)}"
-        with self._searching(finding, error, trials) as count:
-            found = self.trials.within_tolerance(fit, tolerance, trials, count, most=most)
-        if found.error > tolerance and answer is Answer.NEARLY_FREE_OR_WAIT:
-            self._suspect("whole", error)
+        with self._searching(finding, error, max_trials) as count:
+            found = self.trials.within_tolerance(fit, tolerance, max_trials, count, max_slowdown=max_slowdown)
+        if found.error > tolerance and action is Action.CHEAP_SEARCH_ELSE_FP32_STEP:
+            self._store_unconfirmed("whole", error)
             self.is_unconfirmed = True
             return fit
         progress.out_of_reach = found.error if found.error > tolerance else 0.0
@@ -76,31 +84,39 @@ class Accuracy:
             announcements.warn_inexact(self.journal, found.error, self.config)
         return found
 
-    def _answer(self, fit: Fit, tolerance: float) -> Answer:
-        progress, error, earlier = self.progress, fit.error, self._suspected("whole")
-        # A further search would meet the same limit as one that has failed, unless that was the budget.
-        was_budget = not self.config.demands_tolerance and progress.out_of_reach <= GROSS_ERROR < error
-        is_spent = progress.warmup_left and not self.is_new and progress.trials_used >= _ALL_TRIALS
-        if is_spent or error <= max(tolerance, 0.0 if was_budget else _BEYOND_DOUBT * progress.out_of_reach):
-            return Answer.NOTHING
+    def _max_trials(self, error: float) -> int:
+        """The searches of a warm-up share their trials, but cheap ones must not use up those for a gross error."""
+        is_gross = error > GROSS_ERROR and not self.config.demands_tolerance
+        if self.is_new or is_gross or not self.progress.warmup_left:
+            return _SEARCH_TRIALS
+        return min(_SEARCH_TRIALS, _ALL_TRIALS - self.progress.trials_used)
+
+    def _action(self, fit: Fit, tolerance: float, earlier: float) -> Action:
+        progress, error = self.progress, fit.error
+        if error <= tolerance or self._max_trials(error) <= 0:
+            return Action.ACCEPT
+        # A further search would meet the same limit as one that has failed, unless it may spend more.
+        may_spend_more = self._last_search_was_cheap and error > GROSS_ERROR
+        if error <= _BEYOND_DOUBT * progress.out_of_reach and not may_spend_more:
+            return Action.ACCEPT
         if not self.config.demands_tolerance:
-            return budget.answer(error, earlier, tolerance, is_plain_bf16(fit.plan))
+            return budget.action_for(error, earlier, tolerance, is_plain_bf16(fit.plan))
         # One batch can be erratic, so an error a little above the tolerance has to show itself again.
         if self.is_new or not progress.warmup_left:
             is_sure = self.is_new or error > tolerance * _BEYOND_DOUBT or progress.last_error > tolerance
         else:
-            is_sensitive = is_erratic(fit.plan, progress, self.trials.profile)
-            is_sure = max(statistics.median_low([*progress.errors, error]), is_sensitive * error / _OUTLIER) > tolerance
-        return Answer.ANY_PRICE if is_sure else Answer.NOTHING
+            is_outlier = error > _OUTLIER * tolerance and is_erratic(fit.plan, progress, self.trials.profile)
+            is_sure = is_outlier or statistics.median_low([*progress.errors, error]) > tolerance
+        return Action.FULL_SEARCH if is_sure else Action.ACCEPT
 
-    def _for_the_parts(self, fit: Fit, limit: float) -> Fit:
-        progress, trials, earlier = self.progress, self.trials, self._suspected("part")
-        harmless = limit if self.config.demands_tolerance else budget.harmless(limit, is_plain_bf16(fit.plan))
+    def _for_the_parts(self, fit: Fit, limit: float, earlier: float) -> Fit:
+        progress, trials = self.progress, self.trials
+        harmless = limit if self.config.demands_tolerance else budget.action_threshold(limit, is_plain_bf16(fit.plan))
         part = trials.worst_part(fit, harmless)
         if limit < part.error <= _BEYOND_DOUBT * progress.part_error and progress.part_error > harmless:
             return fit
         if part.error > harmless and not (earlier or self.config.demands_tolerance):
-            self._suspect("part", part.error)
+            self._store_unconfirmed("part", part.error)
             self.is_unconfirmed = True
             return fit
         if part.error > harmless:
@@ -119,24 +135,24 @@ class Accuracy:
         progress.part_error = part.error
         return fit
 
-    def _suspected(self, what: str) -> float:
+    def _pop_unconfirmed(self, what: str) -> float:
         """Takes the error that this batch is to confirm. A short batch neither confirms nor clears a long one's."""
         return self.progress.unconfirmed.pop(f"{what}, long" if self.is_new else what, 0.0)
 
-    def _suspect(self, what: str, error: float) -> None:
+    def _store_unconfirmed(self, what: str, error: float) -> None:
         self.progress.unconfirmed[f"{what}, long" if self.is_new else what] = min(error, 1e6)
 
     @contextlib.contextmanager
-    def _searching(self, finding: str, error: float, trials: int) -> Iterator[Callable[[float], None]]:
+    def _searching(self, finding: str, error: float, max_trials: int) -> Iterator[Callable[[float], None]]:
         """Announces a search, and gives the function that counts its trials."""
         progress = self.progress
         when = "" if progress.warmup_left else f"step {self.journal.step}: "
         self.journal.note("search", f"{when}{finding}. Looking for the modules to widen.", error=error)
-        with self.journal.progress("searching", trials) as bar:
+        with self.journal.progress("searching", max_trials) as bar:
 
             def count(error: float) -> None:
                 progress.trials_used += 1
-                bar.total = trials + ISOLATING_TRIALS * (bar.n >= trials)
+                bar.total = max_trials + ISOLATING_TRIALS * (bar.n >= max_trials)
                 bar.set_postfix_str(f"error {percent(error)}", refresh=False)
                 bar.update()
 

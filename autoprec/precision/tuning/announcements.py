@@ -22,7 +22,7 @@ def announce(journal: Journal, plan: Plan, progress: Progress, config: AutoPrecC
     """Before a run's first pass: say why it will be slow to start, or show the saved plan that spares it that."""
     if progress.warmup_left and not progress.calibrated:
         journal.say(
-            "warming up: it holds your first batches against fp32. That takes as long as 10 to 50 ordinary steps, "
+            "warming up: it compares your first batches with fp32. That takes as long as 10 to 15 ordinary steps, "
             "and more if it has to search, so a progress bar's first estimate is too long."
         )
     elif config.plan is not None and not progress.steps:
@@ -63,7 +63,7 @@ def tell_of_waiting(journal: Journal, unconfirmed: Mapping[str, float], is_in_fp
 
 
 def warn_inexact(journal: Journal, error: float, config: AutoPrecConfig) -> None:
-    aim = percent(config.error_aim or 0.0)
+    aim = percent(config.target_error or 0.0)
     if config.demands_tolerance or error > GROSS_ERROR:
         message = (
             f"the search could not reach the tolerance of {aim}: the gradient error is {percent(error)}, {_NO_CURE}"

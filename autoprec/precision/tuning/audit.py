@@ -33,7 +33,7 @@ class Audit:
 
     def __init__(self, prober: Prober, journal: Journal) -> None:
         self._prober, self._journal = prober, journal
-        self.reach_is_known = False
+        self.coverage_is_known = False
         self._scaled: tuple[object, torch.Tensor] | None = None
         self._repairs: list[RemovableHandle] = []
 
@@ -42,10 +42,10 @@ class Audit:
         gradients = self._prober.gradients
         if gradients.optimizers and not any(weight.requires_grad for weight in gradients.held):
             self._rebind()
-        if self.reach_is_known:
+        if self.coverage_is_known:
             _warn_of_left_out(self._prober.models, gradients, self._journal)
 
-    def check_reach(
+    def check_coverage(
         self,
         batch: Batch | None,
         missing: Collection[int] | None = None,
@@ -56,7 +56,7 @@ class Audit:
         `missing` has the ids of those that get none, if the gradients that they hold now do not tell. A batch that
         reaches nothing counts only if it `is_conclusive`. After one that counts, this does nothing.
         """
-        if self.reach_is_known:
+        if self.coverage_is_known:
             return False
         prober, journal = self._prober, self._journal
         held = [weight for weight in prober.gradients.held if weight.requires_grad]
@@ -64,7 +64,7 @@ class Audit:
             idle = prober.ranks.gather({index for index, weight in enumerate(held) if weight.grad is None})
             missing = {id(held[index]) for index in set.intersection(*idle)}
         if any(id(weight) not in missing for weight in held):
-            self.reach_is_known = True
+            self.coverage_is_known = True
             _warn_of_idle_weights(prober.models, prober.gradients, missing, journal)
             return False
         if not all(prober.ranks.gather(is_conclusive())):
@@ -123,7 +123,7 @@ class Audit:
     def remove_repairs(self) -> None:
         while self._repairs:
             self._repairs.pop().remove()
-        self.reach_is_known = False
+        self.coverage_is_known = False
 
     def _rebind(self) -> bool:
         """Give an optimizer that was built too early the weights that train now, if their learning rate is clear."""

@@ -35,7 +35,7 @@ def with_fusions(trials: Trials, fit: Fit, limit: float) -> Fit:
 
     dropped |= choosing.inexact(left(), lambda kinds: _fault(trials, tried(kinds), fit, limit))
     if not before and trials.can_be_timed:
-        dropped |= choosing.slower(left(), lambda kinds: trials.seconds(fit.plan.policies, fit.scale, kinds))
+        dropped |= choosing.slower(left(), lambda kinds: trials.time_again(fit.plan.policies, fit.scale, kinds))
     result = tried(left()) if left() else _unfused(fit)
     fusions = tuple(Fusion(kind, counts[kind], dropped.get(kind)) for kind in FUSIONS if counts[kind])
     timing = result.plan.timing if fusions == before else None
@@ -47,8 +47,8 @@ def with_timing(trials: Trials, fit: Fit) -> Fit:
     if (plan := fit.plan).timing is None and trials.can_be_timed:
         # Stock may raise.
         with tolerated():
-            stock = trials.least_seconds({}, fit.scale, ())
-            own = trials.least_seconds(plan.policies, fit.scale, plan.fused)
+            stock = trials.best_time({}, fit.scale, ())
+            own = trials.best_time(plan.policies, fit.scale, plan.fused)
             plan = dataclasses.replace(plan, timing=Timing(trials.prober.device_name, own, stock))
     return dataclasses.replace(fit, plan=plan)
 

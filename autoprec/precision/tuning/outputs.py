@@ -58,7 +58,7 @@ def fit_outputs(context: Context, batch: Batch, use: Use, widens: bool, fast: Po
 
     Returns None if it cannot be measured. Otherwise 0, or without `widens` the error, as a share of the tolerance.
     """
-    prober, tuner, tolerance = context.prober, context.tuner, context.config.error_aim
+    prober, tuner, tolerance = context.prober, context.tuner, context.config.target_error
     seen: list[torch.Tensor] = []
 
     def run() -> Any:

@@ -16,7 +16,7 @@ from autoprec.core.plan.plan import Entry, Estimate, Plan, rounding_reason
 from autoprec.core.plan.policy import EVERYWHERE, FP16_MAX, Policy
 from autoprec.core.plan.profile import Profile, Site, operation
 from autoprec.errors import name_some
-from autoprec.precision.planning.budget import NEARLY_FREE
+from autoprec.precision.planning.budget import MAX_CHEAP_SLOWDOWN
 from autoprec.precision.planning.cost import Costs, Usage
 from autoprec.precision.planning.isolate import isolate
 from autoprec.precision.planning.parts import Part, as_adam_sees, worst_part
@@ -56,7 +56,7 @@ class Fit:
     incurable: str | None = None
     # The estimated time of stock mixed precision on this batch.
     stock_seconds: float = 0.0
-    # Whether that is due to one of the user's overrides.
+    # Whether it is incurable because of one of the user's overrides.
     is_overridden: bool = False
     # Whether the loss is at its minimum in 16 bits, so that `error` is that of mere noise.
     is_stationary: bool = False
@@ -138,23 +138,29 @@ class Trials:
         return Fit(with_ranges(plan, profile), scale, incurable=_why_incurable(faults, trial))
 
     @functools.cached_property
-    def noise(self) -> tuple[float, Profile]:
-        """How far a second fp32 pass is from the first, and its profile, with the scores that a search needs."""
-        again = self._prober.reference(self._batch, sensitivity=True)
-        apart, size = self._prober.ranks.mean(distance(again.gradients, self._reference.gradients))
-        return math.sqrt(apart / size) if size else 0.0, again.profile
+    def _second_reference(self) -> Reference:
+        """Its profile has the scores that a search needs."""
+        return self._prober.reference(self._batch, sensitivity=True)
+
+    @functools.cached_property
+    def repeat_error(self) -> float:
+        """How far a second fp32 pass is from the first."""
+        apart, size = self._prober.ranks.mean(distance(self._second_reference.gradients, self._reference.gradients))
+        return math.sqrt(apart / size) if size else 0.0
 
     def worst_part(self, fit: Fit, harmless: float) -> Part:
         """Up to an error that is `harmless`, it may be one whose gradient is noise: ruling that out takes a pass."""
-        part = worst_part(self._with_noise(fit.trial))
-        return part if part.error <= harmless else worst_part(self._tensors(fit.trial))
+        part = worst_part(self._all_parts(fit.trial))
+        return part if part.error <= harmless else worst_part(self._parts_without_noise(fit.trial))
 
-    def parts_within(self, fit: Fit, limit: float, budget: int, on_trial: Callable[[float], None]) -> Fit:
+    def parts_within(self, fit: Fit, limit: float, max_trials: int, on_trial: Callable[[float], None]) -> Fit:
         """As `within_tolerance`, for the error of the worst part."""
-        tensors, trials = self._tensors(fit.trial), copy.copy(self)
-        trials._error = lambda trial: worst_part(self._tensors(trial)).error if trial.finite else math.inf
+        tensors, trials = self._parts_without_noise(fit.trial), copy.copy(self)
+        trials._error = lambda trial: worst_part(self._parts_without_noise(trial)).error if trial.finite else math.inf
         start = dataclasses.replace(fit, error=worst_part(tensors).error)
-        found = trials.within_tolerance(start, limit, budget, on_trial, as_adam_sees(self.noise[1], tensors, limit))
+        found = trials.within_tolerance(
+            start, limit, max_trials, on_trial, as_adam_sees(self._second_reference.profile, tensors, limit)
+        )
         assert found.trial
         return dataclasses.replace(found, error=found.trial.error)
 
@@ -162,17 +168,18 @@ class Trials:
         self,
         fit: Fit,
         tolerance: float,
-        budget: int,
+        max_trials: int,
         on_trial: Callable[[float], None],
         profile: Profile | None = None,
-        most: float = math.inf,
+        max_slowdown: float = math.inf,
     ) -> Fit:
         """The fastest plan found whose error is within `tolerance`, or else the most accurate one.
 
-        `on_trial` gets the error of each plan that is tried: about `budget`, and then ISOLATING_TRIALS more. All of the
-        plan's remedies for accuracy may add the share `most` to a step's time. If those miss, `fit` stays as it is.
+        `on_trial` gets the error of each plan that is tried: about `max_trials`, and then ISOLATING_TRIALS more.
+        All of the plan's remedies for accuracy may add the share `max_slowdown` to a step's time. Unless those at
+        least halve the error, `fit` stays as it is.
         """
-        errors, profile, start = [], profile or self.noise[1], fit
+        errors, profile, start = [], profile or self._second_reference.profile, fit
 
         def count(error: float) -> None:
             errors.append(error)
@@ -180,20 +187,22 @@ class Trials:
 
         cost = self._cost(fit, profile)
         spent = sum(cost(e.module, e.policy) for e in fit.plan.entries if e.cause == "accuracy" and e.module in profile)
-        most -= spent
-        if fit.plan.fast is Policy.BF16 and budget > 1:
-            found = self._search(fit, profile, tolerance, budget - 1, count, min(most, NEARLY_FREE))
+        max_slowdown -= spent
+        if fit.plan.fast is Policy.BF16 and max_trials > 1:
+            found = self._search(fit, profile, tolerance, max_trials - 1, count, min(max_slowdown, MAX_CHEAP_SLOWDOWN))
             if found.error <= tolerance:
                 return found
-            fit = self._in_fp16(fit, count, min(1 + most, _FP16_TIME))
-            most -= max(fit.seconds / start.seconds - 1, 0.0) if start.seconds else 0.0
-            if fit is start and most < math.inf:
+            fit = self._in_fp16(fit, count, min(1 + max_slowdown, _FP16_TIME))
+            max_slowdown -= max(fit.seconds / start.seconds - 1, 0.0) if start.seconds else 0.0
+            if fit is start and max_slowdown < math.inf:
                 return fit
         found = (
-            fit if fit.error <= tolerance else self._search(fit, profile, tolerance, budget - len(errors), count, most)
+            fit
+            if fit.error <= tolerance
+            else self._search(fit, profile, tolerance, max_trials - len(errors), count, max_slowdown)
         )
-        if found.error <= tolerance or most < math.inf:
-            return found if found.error <= tolerance else start
+        if found.error <= tolerance or max_slowdown < math.inf:
+            return found if found.error <= max(tolerance, start.error / 2) else start
         # The ranking has not foreseen this error, as when a module without products casts a value down.
         return self._isolating_error(fit, tolerance, on_trial) or found
 
@@ -201,7 +210,7 @@ class Trials:
     def is_noise(self) -> bool:
         """Whether fp32's gradient is itself only rounding noise."""
         apart, size = (sum(getattr(part, name) for part in self._nudged) for name in ("apart", "size"))
-        return bool(apart > size * _WHOLE_NOISE**2) and self.noise[0] < _NOISE
+        return bool(apart > size * _WHOLE_NOISE**2) and self.repeat_error < _NOISE
 
     def all_in_fp32(self, fit: Fit) -> dict[str, Policy]:
         """Policies for every module. There are none if the batch does not fit in memory or gets no better."""
@@ -233,25 +242,25 @@ class Trials:
         operations, flops = sum(one.work.operations for one in modules), sum(one.flops for one in modules)
         return has_clock(self._prober.ranks.device) and (operations >= _TIMED_OPERATIONS or flops >= _TIMED_FLOPS)
 
-    def seconds(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
+    def time_again(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
         """Times one more pass, and gives the least that such a pass has taken."""
         times = self._times.setdefault((frozenset(policies.items()), kinds), [])
         times.append(self._prober.seconds(self._batch, policies, scale, kinds))
         return min(times)
 
-    def least_seconds(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
-        """The same, with a further pass only where one is needed. A GPU's host is noisier than a CPU's own clock."""
+    def best_time(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
+        """The least time of such a pass. A GPU's host is noisier than a CPU's own clock, so it gets more of them."""
         times = self._times.setdefault((frozenset(policies.items()), kinds), [])
         while len(times) < (1 if self._prober.ranks.device.type == "cpu" else 3):
-            self.seconds(policies, scale, kinds)
+            self.time_again(policies, scale, kinds)
         return min(times)
 
-    def _with_noise(self, trial: Trial | None) -> list[Part]:
+    def _all_parts(self, trial: Trial | None) -> list[Part]:
         gradients = trial.gradients if trial else None
         return [] if gradients is None else self._prober.parts(self._batch, gradients, self._reference)
 
-    def _tensors(self, trial: Trial | None) -> list[Part]:
-        tensors = zip(self._with_noise(trial), self._nudged, strict=True)
+    def _parts_without_noise(self, trial: Trial | None) -> list[Part]:
+        tensors = zip(self._all_parts(trial), self._nudged, strict=True)
         return [one if again.error < _NOISE else Part(one.name, one.weights) for one, again in tensors]
 
     @functools.cached_property
@@ -319,9 +328,9 @@ class Trials:
         fit: Fit,
         profile: Profile,
         tolerance: float,
-        budget: int,
+        max_trials: int,
         count: Callable[[float], None],
-        most: float,
+        max_slowdown: float,
     ) -> Fit:
         tried: list[tuple[dict[str, Policy], Trial]] = []
 
@@ -336,8 +345,8 @@ class Trials:
             count(error)
             return error
 
-        plan, error = Search(fit.plan, profile, measure, self._cost(fit, profile), budget).run(
-            fit.error, tolerance, most
+        plan, error = Search(fit.plan, profile, measure, self._cost(fit, profile), max_trials).run(
+            fit.error, tolerance, max_slowdown
         )
         trial = next((trial for policies, trial in tried if policies == plan.policies), None)
         plan = with_ranges(self._estimated(plan, trial.usage if trial else None, fit.stock_seconds), profile)

@@ -17,7 +17,7 @@ from autoprec.core.plan.plan import Entry, Plan
 from autoprec.core.plan.policy import EVERYWHERE, Policy
 from autoprec.core.plan.profile import Profile
 from autoprec.core.progress import Progress
-from autoprec.precision.planning.budget import harmless
+from autoprec.precision.planning.budget import action_threshold
 from autoprec.precision.planning.loss_scale import LossScale
 from autoprec.precision.planning.parts import part_limit
 from autoprec.precision.planning.planner import Planner, with_ranges
@@ -89,41 +89,45 @@ class Tuner:
     def verify(
         self, prober: Prober, batch: Batch, reference: Reference, caveat: str | None = None, is_new: bool = False
     ) -> Verification:
-        """Hold `batch` against fp32, at any step, and widen the plan until it is within range and tolerance.
+        """Compare `batch` with fp32, at any step, and widen the plan until it is within range and tolerance.
 
         With a `caveat`, a part of the batch stays in 16 bits in the reference, and the plan claims nothing. Earlier
         batches say nothing about one that `is_new`, and the next may not be like it, so it decides alone.
         """
-        progress, profile, tolerance = self.progress, reference.profile, self._config.error_aim
+        progress, profile, tolerance = self.progress, reference.profile, self._config.target_error
         if not reference.has_gradient:
             if not progress.profiled:
                 self.fit(prober, batch, reference, 1.0, calibrate=False)
             result = self._postpone("the gradient was zero in fp32, as when all rewards tie.")
             return dataclasses.replace(result, is_zero=True)
-        first, scale = bool(progress.warmup_left) and not progress.calibrated, self._scaler.get_scale()
+        calibrates, scale = bool(progress.warmup_left) and not progress.calibrated, self._scaler.get_scale()
         suggested = first_scale(self.plan, profile, self._planner)[1] if self._scaler.scaling else scale
         if too_low := suggested >= scale * _FAR_TOO_LOW:
             scale = suggested
         result, before = Verification(), self.plan
-        if first or is_new or not progress.warmup_left or not self._already_fits(prober, batch, profile):
-            if (first or is_new) and tolerance is not None:
+        is_first_of_its_kind = calibrates or is_new
+        can_skip_trial = (
+            progress.warmup_left and not is_first_of_its_kind and self._already_fits(prober, batch, profile)
+        )
+        if not can_skip_trial:
+            if is_first_of_its_kind and tolerance is not None:
                 self.adopt(prober, self.plan.widened(entries_for_ties(prober, batch, profile)))
-            fit = self.fit(prober, batch, reference, scale, calibrate=first)
+            fit = self.fit(prober, batch, reference, scale, calibrate=calibrates)
             if fit.is_overridden and progress.warmup_left:
                 raise self._journal.stop(f"this model cannot train in {self.plan.dtype} as set up: {fit.incurable}")
             if fit.incurable is not None:
                 # Recovery deals with the step, and stops the run if every step is like it.
-                return Verification(unverified=self.claim_nothing(fit.incurable, unless_measured=True))
+                return Verification(unverified=self.mark_unverified(fit.incurable, unless_measured=True))
             trials = self._trials(prober, batch, reference)
-            if fit.error > max(self.allowed_error, _WHOLLY_OFF) and (
+            if fit.error > max(self.action_threshold, _WHOLLY_OFF) and (
                 self._is_at_a_minimum(fit, before, reference) or trials.is_noise
             ):
                 result = self._postpone("the gradient was only rounding noise, as when all rewards tie.")
                 return dataclasses.replace(result, is_zero=trials.is_noise)
             if tolerance is not None:
-                fit, result = self._judge(trials, fit, tolerance, caveat, is_new)
+                fit, result = self._improve_and_fuse(trials, fit, tolerance, caveat, is_new)
                 self.adopt(prober, fit.plan)
-                self._claim(result)
+                self._record_error(result)
             scale, progress.check_price = fit.scale, check_price(self.plan.estimate, profile, fit.seconds)
         # After warm-up, the scale falls only when a step overflows.
         if progress.warmup_left or too_low:
@@ -136,9 +140,9 @@ class Tuner:
         return {**self.plan.policies, **self._for_this_step}
 
     @property
-    def allowed_error(self) -> float:
+    def action_threshold(self) -> float:
         """Up to this, nothing is done about a gradient error."""
-        return self._allowed(self.plan)
+        return self._threshold_for(self.plan)
 
     @property
     def is_healthy(self) -> bool:
@@ -147,14 +151,16 @@ class Tuner:
         needs_nothing = all(entry.cause == "override" for entry in plan.entries) and not progress.trials_used
         if not (needs_nothing and plan.gradient_error is not None and progress.calibrated) or progress.unconfirmed:
             return False
-        return self.allowed_error != self._config.error_aim or self._is_far_within(self.allowed_error, _HEALTHY)
+        if is_plain_bf16(plan) and not self._config.demands_tolerance:
+            return True
+        return self._is_far_within(self.action_threshold, _HEALTHY)
 
     def end_step(self, prober: Prober) -> None:
         if self._for_this_step:
             self._for_this_step = {}
             prober.models.apply(self.policies)
 
-    def claim_nothing(self, reason: str, unless_measured: bool = False) -> str:
+    def mark_unverified(self, reason: str, unless_measured: bool = False) -> str:
         """Put in the plan why a check has verified nothing. With `unless_measured`, an earlier error stands."""
         if not (unless_measured and self.plan.gradient_error is not None):
             self._plan = dataclasses.replace(self.plan, gradient_error=None, unverified=reason)
@@ -267,7 +273,7 @@ class Tuner:
         return parts_are_within and max(progress.errors, default=math.inf) <= tolerance * share
 
     def _postpone(self, reason: str) -> Verification:
-        return Verification(unverified=self.claim_nothing(reason, unless_measured=True), postponed=True)
+        return Verification(unverified=self.mark_unverified(reason, unless_measured=True), postponed=True)
 
     def _is_at_a_minimum(self, fit: Fit, before: Plan, reference: Reference) -> bool:
         """Whether the loss is at its minimum. `before` is the plan with the ranges of the last check."""
@@ -281,7 +287,7 @@ class Tuner:
 
     def _already_fits(self, prober: Prober, batch: Batch, profile: Profile) -> bool:
         """Spares a later batch its trial, if the plan was far within tolerance and the ranges are covered."""
-        tolerance = self._config.error_aim
+        tolerance = self._config.target_error
         if self.progress.unconfirmed:
             return False
         if tolerance is not None and (
@@ -300,7 +306,7 @@ class Tuner:
         self._plan = with_ranges(plan, profile)
         return True
 
-    def _judge(
+    def _improve_and_fuse(
         self, trials: Trials, fit: Fit, tolerance: float, caveat: str | None, is_new: bool
     ) -> tuple[Fit, Verification]:
         """Buy what the error of `fit` is worth, and choose the fusions. Returns how the batch fares in the end."""
@@ -318,22 +324,22 @@ class Tuner:
             self._for_this_step = trials.all_in_fp32(fit)
             announcements.tell_of_waiting(self._journal, self.progress.unconfirmed, bool(self._for_this_step))
         elif trials.prober.gradients.optimizers and math.isfinite(fit.error):
-            fit = with_fusions(trials, fit, self._allowed(fit.plan)) if self._config.fuse else fit
+            fit = with_fusions(trials, fit, self._threshold_for(fit.plan)) if self._config.fuse else fit
             fit = with_timing(trials, fit)
         if fit.plan.fast is not self.plan.fast:
             self._go_over_to_fp16(fit)
         return fit, Verification(fit.error, caveat, is_unconfirmed=accuracy.is_unconfirmed)
 
-    def _allowed(self, plan: Plan) -> float:
-        tolerance = self._config.error_aim or math.inf
-        return tolerance if self._config.demands_tolerance else harmless(tolerance, is_plain_bf16(plan))
+    def _threshold_for(self, plan: Plan) -> float:
+        tolerance = self._config.target_error or math.inf
+        return tolerance if self._config.demands_tolerance else action_threshold(tolerance, is_plain_bf16(plan))
 
-    def _claim(self, result: Verification) -> None:
+    def _record_error(self, result: Verification) -> None:
         progress = self.progress
         if result.error is not None:
             progress.errors = [*progress.errors, result.error][-_ERRORS_KEPT:]
         if result.unverified is not None:
-            self.claim_nothing(result.unverified)
+            self.mark_unverified(result.unverified)
         else:
             error = statistics.median(progress.errors) if progress.warmup_left else result.error
             self._plan = dataclasses.replace(self.plan, gradient_error=error, unverified=None)
@@ -353,8 +359,4 @@ class Tuner:
 
 def _about(auxiliary: AuxiliaryModel, entry: Entry) -> Entry:
     whose = f" (in the {auxiliary})"
-    return _with_reason(entry, entry.reason.removesuffix(whose) + whose)
-
-
-def _with_reason(entry: Entry, reason: str) -> Entry:
-    return dataclasses.replace(entry, reason=reason)
+    return dataclasses.replace(entry, reason=entry.reason.removesuffix(whose) + whose)

@@ -70,7 +70,7 @@ class Verifier:
     @property
     def is_measured(self) -> bool:
         """False for a steady step. The audit may have to repeat a run's first batch."""
-        return self.is_due or self.must_recover or not self._audit.reach_is_known
+        return self.is_due or self.must_recover or not self._audit.coverage_is_known
 
     def needs_repeatable(self, is_first: bool) -> bool:
         """Whether a batch has to be ready to run again. `is_first` if no pass of its step came before."""
@@ -188,6 +188,8 @@ class Verifier:
             self._tell(result)
         if counted := [result for result in results if not result.postponed]:
             progress.cannot_check = any(result.failed for result in counted)
+            if progress.cannot_check:
+                progress.unconfirmed.clear()
             progress.offset = max(context.ranks.gather(float(offset_peak(context.models))))
             self._schedule(max((result.error for result in counted if result.error is not None), default=None))
             if progress.warmup_left:
@@ -200,7 +202,7 @@ class Verifier:
                 progress.warmup_left = 0 if enough else progress.warmup_left - (not waits)
                 if not progress.warmup_left:
                     announcements.show_plan(
-                        context.journal, context.tuner.plan, progress, context.config, context.tuner.allowed_error
+                        context.journal, context.tuner.plan, progress, context.config, context.tuner.action_threshold
                     )
             else:
                 context.journal.save_plan(context.tuner.plan)
@@ -278,7 +280,9 @@ class Verifier:
         is_conclusive = (
             len(prober.models.having(Role.TRAINED)) == len(prober.gradients.optimizers) == 1 and reference.loss
         )
-        if reference.finite and self._audit.check_reach(batch, reference.without_gradient, lambda: bool(is_conclusive)):
+        if reference.finite and self._audit.check_coverage(
+            batch, reference.without_gradient, lambda: bool(is_conclusive)
+        ):
             reference = prober.reference(batch)
         if not reference.finite:
             is_hopeless = not (reference.has_finite_gradients or tuner.progress.steps)
@@ -305,7 +309,7 @@ class Verifier:
         journal, tuner = self._context.journal, self._context.tuner
         if result.failed:
             # Only now: had the real pass failed in the same way, the fault would have been the user's to see.
-            tuner.claim_nothing(str(result.unverified))
+            tuner.mark_unverified(str(result.unverified))
             journal.once("unverified", causes.going_on(str(result.unverified)), logging.WARNING, key="unverified")
         elif result.unverified and result.error is not None:
             journal.once("unverified", causes.going_on(result.unverified), logging.WARNING, key="unverified")
@@ -317,7 +321,7 @@ class Verifier:
 
     def _schedule(self, error: float | None) -> None:
         progress, config = self._context.progress, self._context.config
-        steps, tolerance = self._usual_interval, self._context.tuner.allowed_error
+        steps, tolerance = self._usual_interval, self._context.tuner.action_threshold
         is_off = config.demands_tolerance and (error or 0.0) > max(tolerance, 2 * progress.out_of_reach)
         if (is_off and not progress.warmup_left) or progress.unconfirmed.keys() & {"whole", "part"}:
             # No search has followed, since one batch can be erratic. The next one decides.
@@ -335,7 +339,7 @@ class Verifier:
             return
         drift.close()
         progress, ranks = self._context.progress, self._context.ranks
-        limit = schedule.alarming_growth(self._context.tuner.allowed_error, progress.last_error)
+        limit = schedule.alarming_growth(self._context.tuner.action_threshold, progress.last_error)
         changes, sunk = zip(*ranks.gather(drift.read(self._context.scale.get_scale(), progress.offset)), strict=True)
         # A loss of zero has no gradient to lose, as when all rewards tie.
         underflow = self._context.tuner.plan.needs_scale and loss != 0 and all(sunk)

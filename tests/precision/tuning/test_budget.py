@@ -217,3 +217,40 @@ def test_warm_up_makes_as_many_calls_for_each_layer_in_a_deep_model_as_in_a_shal
 
     calls(1)
     assert calls(32) < 1.2 * calls(4)
+
+
+def test_a_part_that_is_far_off_is_cured_beside_an_error_that_is_only_reported():
+    def loss(model, inputs):
+        return model[0](inputs, MIDDLING) + 1e-3 * model[1](inputs, 2 * GROSS)
+
+    model, plain = (nn.ModuleList([Offset(), Offset()]) for _ in range(2))
+    engine = engine_for(model, dtype="fp16")
+    for inputs in INPUTS[:4]:
+        model.zero_grad()
+        engine.backward(lambda inputs=inputs: loss(model, inputs))
+        found = gradients(model[1])
+        engine.step()
+    loss(plain, inputs).backward()
+    exact = gradients(plain[1])
+    plain.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        stock = loss(plain, inputs)
+    (1024 * stock).backward()
+    assert gradient_error({name: one / 1024 for name, one in gradients(plain[1]).items()}, exact) > 0.5
+    assert gradient_error(found, exact) < 0.05
+    assert (engine.plan.policies.get("0"), progress(engine)["unconfirmed"]) == (None, {})
+
+
+def test_an_idle_optimizer_does_not_keep_the_run_in_fp32():
+    model, dtypes = nn.ModuleList([Offset(), nn.Linear(2, 2)]), []
+    model[0].layer.register_forward_hook(lambda *call: dtypes.append(call[-1].dtype))
+    accelerator = autoprec.AutoPrecAccelerator(mixed_precision="bf16", cpu=True)
+    busy, _, optimizer, _ = accelerator.prepare(*model, *(torch.optim.SGD(one.parameters(), 0.0) for one in model))
+    real = []
+    for step in range(20):
+        dtypes.clear()
+        accelerator.backward(busy(INPUTS[step % 8], 0 if step else GROSS))
+        real.append(dtypes[-1])
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (real[0], real[-1]) == (torch.float32, torch.bfloat16)

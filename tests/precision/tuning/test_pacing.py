@@ -9,7 +9,9 @@ from conformance.runs import EVERY, run
 from mechanisms import Healthy, Hot, Offset, Regression, batch, batches
 from support import assert_like_fp32, engine_for, events, loss_of
 
-from autoprec import AutoPrec, AutoPrecConfig, AutoPrecError, Plan
+from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecConfig, AutoPrecError, Plan
+from autoprec.precision.tuning.trials import Trials
+from autoprec.session import master_weights
 
 
 def warm_up_steps(found):
@@ -70,3 +72,22 @@ def test_only_a_run_on_a_gpu_gives_its_measured_time_and_memory(device, tmp_path
         assert measured.step_seconds > 0
         assert 0 < measured.peak_bytes <= torch.cuda.max_memory_allocated()
         assert str(measured) in engine.plan.details
+
+
+def test_the_time_of_a_closure_is_not_counted_as_the_updates(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(master_weights, "now", lambda device: clock[0])
+    monkeypatch.setattr(Trials, "can_be_timed", True)
+    accelerator, model = AutoPrecAccelerator(mixed_precision="bf16", cpu=True), Regression(Healthy)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0))
+    optimizer.optimizer.register_step_post_hook(lambda *_: clock.__setitem__(0, clock[0] + 1))
+
+    def closure():
+        clock[0] += 100
+        optimizer.zero_grad()
+        accelerator.backward(loss := model(**batch())["loss"])
+        return loss
+
+    for _ in range(3):
+        optimizer.step(closure)
+    assert accelerator.autoprec.plan.timing.update == 1
