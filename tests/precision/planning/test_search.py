@@ -89,7 +89,7 @@ def test_attention_gets_centred_keys_if_it_has_the_fused_kernel_and_fp32_if_not(
 
 def test_a_limit_on_the_cost_ends_the_search_after_one_trial():
     model = Model(dict.fromkeys(LAYERS, 0.1))
-    assert model.search(most=0.05) == (EMPTY, model.error(EMPTY))
+    assert model.search(max_slowdown=0.05) == (EMPTY, model.error(EMPTY))
     assert model.trials == 1
 
 
@@ -106,6 +106,7 @@ ERRORS = st.dictionaries(st.sampled_from(LAYERS), st.floats(0.001, 2.0), max_siz
 def test_it_keeps_its_budget_reports_the_true_error_and_reaches_the_tolerance(results, operands, scores, budget):
     model = Model({**results, "h.0.up": 0.06}, operands, scores)
     plan, error = model.search(budget=budget)
-    # Once a trial has passed, the bisection goes to its end, and two more trials take groups out.
-    assert model.trials <= budget + 10
+    # Once a trial has passed, the bisection goes to its end: 5 triplings of the cost, and 7 halvings of 72 moves.
+    # Two more trials take groups out.
+    assert model.trials <= budget + 5 + 7 + 2
     assert error == model.error(plan) <= TOLERANCE
