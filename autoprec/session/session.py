@@ -206,10 +206,12 @@ class Session:
         guards.callback(self._calls.remove)
         return guards
 
-    def finish(self, start: Tally | None = None) -> None:
+    def finish(self, start: Tally | None = None, has_raised: bool = False) -> None:
         """At the end of a run that began when the tally was `start`. The plan stays in force."""
         self._finder.finish()
         self._loss_code.forget()
+        if has_raised:
+            return
         outcome, progress = self.status.outcome, self._tuner.progress
         run = self.status.tally.since(start or Tally())
         if outcome and run.steps and not run.applied:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 Kinds = tuple[str, ...]
 
@@ -26,16 +26,17 @@ def slower(kinds: Kinds, seconds_of: Callable[[Kinds], float]) -> dict[str, str]
 
     One kind's effect is smaller than a busy host's noise, so they are told apart only if together they lose.
     """
+    for _ in range(_ROUNDS):
+        if not kinds or (fused := seconds_of(kinds)) <= _SLOWER * (plain := seconds_of(())):
+            return {}
+    added = {kind: max(fused - seconds_of(_without(kinds, [kind])), 0.0) for kind in kinds}
+    reason = f"a fused pass took {fused / plain - 1:.0%} longer on this device, and this was among the slowest"
     dropped: dict[str, str] = {}
-    while (kept := _without(kinds, dropped)) and all(
-        seconds_of(kept) > _SLOWER * seconds_of(()) for _ in range(_ROUNDS)
-    ):
-        without = {kind: seconds_of(_without(kept, {kind: ""})) for kind in kept}
-        worst = min(without, key=without.__getitem__)
-        longer = seconds_of(kept) / seconds_of(()) - 1
-        dropped[worst] = f"a fused pass took {longer:.0%} longer on this device, and dropping that helped most"
+    for kind in sorted(kinds, key=added.__getitem__, reverse=True):
+        if fused - sum(added[one] for one in dropped) > plain:
+            dropped[kind] = reason
     return dropped
 
 
-def _without(kinds: Kinds, dropped: dict[str, str]) -> Kinds:
+def _without(kinds: Kinds, dropped: Container[str]) -> Kinds:
     return tuple(kind for kind in kinds if kind not in dropped)

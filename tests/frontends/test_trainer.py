@@ -267,3 +267,16 @@ def test_with_autoprec_wants_a_trainer_class():
     assert with_autoprec(tf.Trainer) is with_autoprec(AutoPrecTrainer) is AutoPrecTrainer
     with pytest.raises(AutoPrecError, match="subclass of"):
         with_autoprec(torch.nn.Linear)
+
+
+def test_a_run_that_has_raised_takes_no_later_model(tmp_path):
+    class Interrupts(tf.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            raise RuntimeError("interrupted")
+
+    trainer = trainer_for(cases.causal(), cases.rows([cases.batch()]), tmp_path)
+    trainer.add_callback(Interrupts())
+    with pytest.raises(RuntimeError, match="interrupted"):
+        trainer.train()
+    with torch.no_grad():
+        assert not cases.gemma3().half()(**cases.batch()).loss.isfinite()

@@ -283,7 +283,7 @@ def test_a_fusion_that_the_device_runs_slower_is_dropped(device, monkeypatch):
     monkeypatch.setattr(Prober, "seconds", lambda *args: timed(*args) * 0 + (1.5 if "gated" in args[-1] else 1))
     monkeypatch.setattr("autoprec.precision.tuning.trials.has_clock", lambda device: True)
     engine = warmed_up(adapted(cases.causal(hidden_size=512, intermediate_size=4096).half().to(device)))
-    assert "not fused: 2 gated products, as a pass took 50% longer" in engine.plan.details
+    assert "not fused: 2 gated products, as a fused pass took 50% longer" in engine.plan.details
     assert len(engine.plan.fused) == 4
     assert "A step takes about as long as stock's (measured" in str(engine.plan)
 

@@ -117,8 +117,13 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         start, steps = session.status.tally, TrainingSteps(self, session)
         # A trainer may generate its batches, even before the first step.
         guards = session.guard(self.model, calls=False)
-        with guards, session.computing(), self._true_logs(), patched(self, "training_step", steps):
-            output = super()._inner_training_loop(*args, **kwargs)
+        try:
+            with guards, session.computing(), self._true_logs(), patched(self, "training_step", steps):
+                output = super()._inner_training_loop(*args, **kwargs)
+        except BaseException:
+            # A notebook keeps the traceback, and with it this run, which must not take the next cell's models.
+            session.finish(has_raised=True)
+            raise
         session.finish(start)
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
 
