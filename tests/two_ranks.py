@@ -222,12 +222,27 @@ def one_rank_meets_a_much_longer_input(folder, sharded):
         assert (Script(Positional(), rows(length), squared_error, "bf16").stock_errors()[0] > 0.05) == (length > 12)
     batches, exact = rows(8, 8, 8, 1024, 8, 8), Positional()
     model = fully_shard(Positional()) if sharded else torch.nn.parallel.DistributedDataParallel(Positional())
-    engine = engine_for(model, dtype="bf16")
+    engine = engine_for(model, dtype="bf16", tolerance=0.05)
     for pair in zip(batches[::2], batches[1::2], strict=True):
         engine.backward(lambda pair=pair: squared_error()(model, pair[dist.get_rank()]))
         assert_like_the_mean(model, exact, pair, squared_error())
         assert engine.step()
     assert engine.state_dict()["progress"]["last_check"] == 1
+    assert_agree(engine.state_dict())
+
+
+def one_rank_adds_a_hook_that_clamps_a_weights_gradient(folder, sharded):
+    if sharded:
+        return
+    batches, exact, inner = rows(*[8] * 10), Positional(), Positional()
+    engine = engine_for(model := torch.nn.parallel.DistributedDataParallel(inner))
+    for step, pair in enumerate(zip(batches[::2], batches[1::2], strict=True)):
+        if step == 3 and dist.get_rank():
+            assert engine.scaler.get_scale() > 100
+            inner.last.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        engine.backward(lambda pair=pair: squared_error()(model, pair[dist.get_rank()]))
+        assert_like_the_mean(model, exact, pair, squared_error())
+        assert engine.step()
     assert_agree(engine.state_dict())
 
 
@@ -422,6 +437,7 @@ SCENARIOS = [
     ranks_accumulate_unequal_numbers_of_batches,
     later_checks_agree,
     one_rank_meets_a_much_longer_input,
+    one_rank_adds_a_hook_that_clamps_a_weights_gradient,
     one_rank_adds_a_hook_where_no_scale_is_expected,
     a_helper_and_loss_code_overflow_on_one_rank,
     weights_in_bf16_train_on_both_ranks_and_resume,

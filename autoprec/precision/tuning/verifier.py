@@ -124,7 +124,8 @@ class Verifier:
         """Whether this rank needs to `catch_up` on batches of these sizes. The host can tell by itself."""
         progress = self._context.progress
         is_unknown = not (sizes.keys() <= progress.sizes.keys() or progress.warmup_left)
-        return is_unknown or self.is_longer(sizes) or self.has_just_lost_scale
+        has_new_hook = self._context.ranks.size > 1 and self._context.scale.scaling and self._has_weight_hooks
+        return is_unknown or self.is_longer(sizes) or self.has_just_lost_scale or has_new_hook
 
     def catch_up(self, sizes: Sizes, batch: Batch | None = None, restore: Callable[[], None] = lambda: None) -> bool:
         """On all ranks, if any needs to. `batch` is the last one if that can be run again, after `restore`.
@@ -132,6 +133,8 @@ class Verifier:
         True if its gradients will not do, since the plan or the loss scale has changed.
         """
         context, progress, before = self._context, self._context.progress, self._context.conditions
+        if context.scale.scaling:
+            self._check_for_backward_code()
         lost_scale, self.has_just_lost_scale = self.has_just_lost_scale, False
         if batch and (lost_scale or self.is_longer(largest(context.ranks.gather(batch.sizes)))):
             with context.models.in_a_pass(), torch.enable_grad(), context.prober.snapshots.undone():
@@ -149,8 +152,11 @@ class Verifier:
         return self._backward_code.detect() if self._hides_scale else contextlib.ExitStack()
 
     def before_backward(self, is_first: bool) -> None:
-        """Give up a loss scale that the user's code would see. Only a step's first pass is sure to be on all ranks."""
-        if self._context.scale.scaling and (is_first or self._context.ranks.size == 1):
+        """Give up a loss scale that the user's code would see. Only a step's first pass is sure to be on all ranks.
+
+        A run that has asked for fp16 spares them that exchange, and leaves a new hook to `catch_up`.
+        """
+        if self._context.scale.scaling and ((is_first and self._hides_scale) or self._context.ranks.size == 1):
             self._check_for_backward_code()
 
     def found_zero(self, key: object) -> bool:
@@ -225,6 +231,13 @@ class Verifier:
         return may_scale and not context.progress.unscaled
 
     @property
+    def _has_weight_hooks(self) -> bool:
+        """Those that expect true gradients. No measuring pass runs them, so no check sees what a scale does there."""
+        if self._shows_scale and not self._hides_scale:
+            return False
+        return any(any(gradient_hooks(weight)) for weight in self._context.gradients.weights)
+
+    @property
     def _monitors_drift(self) -> bool:
         # Where checks fail, the known ranges stay behind, and every watch would call for another.
         able = not self._context.progress.cannot_check
@@ -257,10 +270,8 @@ class Verifier:
 
     def _check_for_backward_code(self) -> None:
         context = self._context
-        # No measuring pass runs the hooks on weights, so no check would see what the scale does to them.
         if self._hides_scale or not (self._shows_scale or context.progress.unscaled):
-            exists = any(any(gradient_hooks(weight)) for weight in context.gradients.weights)
-            exists |= self._hides_scale and self._backward_code.exists(context.models.names)
+            exists = self._has_weight_hooks or (self._hides_scale and self._backward_code.exists(context.models.names))
             if any(context.ranks.gather(exists)):
                 self._has_lost_scale = self.has_just_lost_scale = context.scale.scaling
                 context.tuner.give_up_scale()
