@@ -22,7 +22,7 @@ def announce(journal: Journal, plan: Plan, progress: Progress, config: AutoPrecC
     """Before a run's first pass: say why it will be slow to start, or show the saved plan that spares it that."""
     if progress.warmup_left and not progress.calibrated:
         journal.say(
-            "warming up: it compares your first batches with fp32. That takes as long as 10 to 15 ordinary steps, "
+            "warming up: it compares your first batches with fp32. That takes as long as 10 to 20 ordinary steps, "
             "and more if it has to search, so a progress bar's first estimate is too long."
         )
     elif config.plan is not None and not progress.steps:
