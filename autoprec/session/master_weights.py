@@ -54,10 +54,12 @@ class MasterWeights:
 
     def prepare(self) -> None:
         """Get ready for a checkpoint to be loaded. No dtype changes."""
-        kept, gradients = set(self.kept), weakref.proxy(self._context.gradients)
+        kept, gradients = set(self.kept), self._context.gradients
         if kept and not self._notes_loads:
             self._notes_loads, patches = True, contextlib.ExitStack()
-            patches.enter_context(saving.noting_loads(lambda weight: gradients.has(weight)))
+            # A run that was dropped can be collected in the middle of a load.
+            alive = weakref.ref(gradients)
+            patches.enter_context(saving.noting_loads(lambda weight: (own := alive()) is not None and own.has(weight)))
             self._until_removed.callback(weakref.finalize(self, patches.close))
         for optimizer in gradients.optimizers:
             if not kept.isdisjoint(weights_in(optimizer)) and not update.why_unsupported(optimizer):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import cases
 import pytest
@@ -267,3 +268,21 @@ def test_a_rising_learning_rate_raises_no_false_alarm(said):
         scheduler.step()
     assert 0 < engine.plan.update_error < 0.05
     assert "set storage to fp32" not in said()
+
+
+def test_a_dropped_run_may_be_collected_while_another_model_loads():
+    def start():
+        model = model_in()
+        AutoPrec(model, torch.optim.AdamW(model.parameters()), {"dtype": "bf16"})
+
+    def collect(*_):
+        gc.collect()
+
+    other, saved = model_in(), model_in(torch.float32).state_dict()
+    other.register_load_state_dict_post_hook(collect)
+    gc.disable()
+    try:
+        start()
+        assert not other.load_state_dict(saved).missing_keys
+    finally:
+        gc.enable()
