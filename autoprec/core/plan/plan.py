@@ -211,6 +211,11 @@ class Plan:
         return summary.text(self)
 
     @property
+    def overridden(self) -> set[str]:
+        """The modules whose policy the user has set, which no search may change."""
+        return {entry.module for entry in self.entries if entry.cause == "override"}
+
+    @property
     def details(self) -> str:
         """All that the summary leaves out: each entry with its reason, the fusions and the storage."""
         return summary.details(self)

@@ -43,10 +43,8 @@ def _lost_updates(updates: Updates) -> str:
 
 def text(plan: Plan, is_saved: bool = False) -> str:
     """The summary. It fits a terminal, and the entries get the lines that are left."""
-    top = [
-        *_wrapped(verdict(plan), 3, "autoprec: "),
-        *_wrapped(headline(plan), 2, "  " if verdict(plan) else "autoprec: "),
-    ]
+    top = _wrapped(verdict(plan), 3, "autoprec: ")
+    top += _wrapped(headline(plan), 2, "  " if top else "autoprec: ")
     more = "as measured when the saved plan was made" if is_saved else "`autoprec report` and `plan.details` have more"
     kept = [f"fused: {', '.join(plan.fused)}"] * bool(plan.fused) + _stored(plan, briefly=True)[:1]
     bottom = [line for one in (*_error_lines(plan)[-1:], _pace(plan)) for line in _wrapped(one, 2)]

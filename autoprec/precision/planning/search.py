@@ -158,7 +158,7 @@ class Search:
         inside: dict[str | None, float] = defaultdict(float)
         for module in profile.values():
             inside[module.caller] = max(inside[module.caller], module.sensitivity)
-        pinned = {entry.module for entry in self._plan.entries if entry.cause == "override"}
+        pinned = self._plan.overridden
         policies, top = self._plan.policies, max(inside.values(), default=0.0)
         moves: list[_Move] = []
         for name, module in profile.items():

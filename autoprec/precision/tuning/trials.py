@@ -214,7 +214,7 @@ class Trials:
 
     def all_in_fp32(self, fit: Fit) -> dict[str, Policy]:
         """Policies for every module. There are none if the batch does not fit in memory or gets no better."""
-        pinned = {entry.module for entry in fit.plan.entries if entry.cause == "override"}
+        pinned = fit.plan.overridden
         wide = {name: Policy.FP32 for name in self.profile if name not in pinned}
         try:
             trial = self._prober.trial(self._batch, self._reference, fit.plan.policies | wide, fit.scale, False)
@@ -296,7 +296,7 @@ class Trials:
     def _isolated(self, fit: Fit, cause: str, reason: str, passes: Callable[[Trial], bool]) -> Fit | None:
         """`fit` with those modules in fp32 without which no trial `passes`. Any module may be among them."""
         policies, profile = fit.plan.policies, self._reference.profile
-        pinned = {entry.module for entry in fit.plan.entries if entry.cause == "override"}
+        pinned = fit.plan.overridden
         modules = [name for name in profile if name not in pinned and policies.get(name) is not Policy.FP32]
         # The earlier ones are preferred: an entry for a caller covers more, and one with products costs more.
         modules.sort(key=lambda name: (bool(profile[name].flops), not profile[name].leaf, -name.count("."), not name))
