@@ -101,7 +101,7 @@ def reference_error(model, batch, exact):
         )
         return sketch(weights, device)
 
-    with mock.patch("autoprec.precision.profiling.probe.sketch", keep):
+    with mock.patch("autoprec.precision.profiling.sketch.sketch", keep):
         assert not prober.reference(Batch(lambda: loss_of(model, batch))).unverified
     models.remove()
     return gradient_error(found, exact)

@@ -443,21 +443,28 @@ SCENARIOS = [
     weights_in_bf16_train_on_both_ranks_and_resume,
 ]
 
-if __name__ == "__main__":
+
+def main(scenarios, setting_for, reset=lambda: None):
+    """The arguments are a folder, the backend, and the scenarios if not all."""
     gc.freeze()
     dist.init_process_group("gloo")
-    root, sharded = Path(sys.argv[1]), sys.argv[2] == "fsdp2"
+    root = Path(sys.argv[1])
     logging.getLogger("autoprec").addHandler(logging.FileHandler(root / f"rank{dist.get_rank()}.log"))
     logging.getLogger("autoprec").setLevel(logging.INFO)
-    for scenario in [one for one in SCENARIOS if one.__name__ in sys.argv[3:] or not sys.argv[3:]]:
+    for scenario in [one for one in scenarios if one.__name__ in sys.argv[3:] or not sys.argv[3:]]:
         AcceleratorState._reset_state(True)
         GradientState._reset_state()
         os.environ.pop("ACCELERATE_USE_FSDP", None)
+        reset()
         try:
-            scenario(root / scenario.__name__, sharded)
+            scenario(root / scenario.__name__, setting_for(sys.argv[2]))
         except BaseException:
             (root / f"{scenario.__name__}.failed").write_text(traceback.format_exc())
             raise
         dist.barrier()
         (root / f"{scenario.__name__}.passed").touch()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(SCENARIOS, "fsdp2".__eq__)

@@ -33,11 +33,17 @@ class Feature(enum.Enum):
         torch._C:_functions.AccumulateGrad._sequence_nr torch._C:_get_function_stack_at
         torch._C:_len_torch_function_stack torch._C:_pop_torch_function_stack torch._C:_push_on_torch_function_stack
     """
-    # Without these, so does a run under DDP, or under Trainer.
+    # Without these, so does a run under DDP, Trainer or DeepSpeed.
     DDP = "torch.nn.parallel:DistributedDataParallel._remove_autograd_hooks"
     TRAINER = """
         transformers:Trainer._inner_training_loop transformers:Trainer._prepare_inputs
         transformers:Trainer._load_from_checkpoint
+    """
+    DEEPSPEED = """
+        deepspeed:DeepSpeedEngine._backward_prologue deepspeed:DeepSpeedEngine.managed_gradient_accumulation
+        deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.pre_sub_module_forward_function
+        deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.post_sub_module_backward_function
+        deepspeed.runtime.zero.parameter_offload:PartitionedParameterCoordinator._invalidate_trace
     """
     # Trainer's checkpoints lack the plan, and a resumed run warms up again.
     TRAINER_CHECKPOINTS = """

@@ -24,6 +24,7 @@ PATCHES = {
     "from enable() to disable()": (
         Patch("Trainer, Accelerator", "__new__", "make autoprec's subclass. It stays, and does nothing once disabled"),
         Patch("Lightning's connector", "_check_and_init_precision", "pick autoprec's plugin"),
+        Patch("deepspeed", "initialize", "find a script's own engine"),
         Patch("PEFT's BaseTuner", "merge_and_unload merge_adapter unmerge_adapter", "keep what an adapter has learned"),
         Patch("Optimizer, nn.Module", "__init__ load_state_dict", "learn of optimizers, and of their checkpoints"),
         Patch("torch.autocast", "__init__ __enter__ __exit__", "find a script's own loop"),
@@ -41,6 +42,12 @@ PATCHES = {
         Patch("an auxiliary model", "", "the same, for each method that the step calls"),
         Patch("a model", "save_pretrained", "save the plan beside the weights"),
         Patch("a PEFT model", "merge_and_unload merge_adapter unmerge_adapter", "as on BaseTuner"),
+        Patch(
+            "DeepSpeed's engine", "backward step", "measure a batch first, hand over the loss scale, follow the step"
+        ),
+        Patch("a script's own engine", "save_checkpoint load_checkpoint", "keep the run's state with it"),
+        Patch("its optimizer", "check_grad_overflow *scale*", "skip an overflow, and use the run's loss scale"),
+        Patch("ZeRO-3", "*_sub_module_*_function __getitem__", "keep gathers out of a profile, show a weight in fp32"),
         Patch("a protected model", "_apply", "follow its dtype and its device"),
         Patch("nn.Module", "load_state_dict", "keep the low bits of fp32 values that are loaded into 16-bit weights"),
         Patch("torch, Tensor", "multinomial bernoulli poisson", "raise on a NaN, where CUDA would kill the process"),
@@ -68,6 +75,7 @@ PATCHES = {
         Patch("torch's attention", "flex_attention_hop", "run its arithmetic in sight"),
         Patch("Tensor, a custom function's ctx", "data_ptr apply*", "bring back what has been paged to the host"),
         Patch("a DDP wrapper", "require_forward_param_sync", "keep a replay from broadcasting buffers"),
+        Patch("DeepSpeed's engine", "_backward_prologue gradient_accumulation_steps", "keep a trial from it"),
         Patch("a static cache's layer", "update", "take keys of another dtype"),
     ),
 }

@@ -1,1 +1,1 @@
-"""How a run is spread over processes. Only this package knows of DDP's and FSDP's insides."""
+"""How a run is spread over processes. Only this package knows of the insides of DDP, FSDP and DeepSpeed."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container, Iterator
+from typing import Any
 
 import torch
 
@@ -17,12 +18,24 @@ class Backend:
     replicates = False
     # Whether it keeps and sums a gradient in its weight's dtype.
     accumulates_in_weight_dtype = False
-    # Whether every call of a model needs all ranks, so that none can run or leave a pass by itself.
-    calls_need_all_ranks = False
+    # Whether a rank has no room for all the gradients.
+    shards_gradients = False
+    # Whether an engine keeps the master weights and the gradients, so that no real backward pass can be taken back.
+    has_engine = False
     # Whether it swaps the modules' weights, and frees and refills their memory, in its own time.
     moves_weights = False
     # Whether a forward pass that builds a graph must be followed by one backward pass, and by no more.
     expects_backward = False
+
+    @property
+    def calls_need_all_ranks(self) -> bool:
+        """Whether every call of a model does, so that no rank can run or leave a pass by itself."""
+        return False
+
+    @property
+    def engine(self) -> Any:
+        """The `Engine` that trains, if there is one."""
+        return None
 
     @property
     def averages_this_pass(self) -> bool:
@@ -52,6 +65,10 @@ class Backend:
         """Surrounds a pass that is not the script's own."""
         self.before_backward()
         yield
+
+    def measuring(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds one whose gradients are thrown away."""
+        return self.replaying()
 
     def average(self, ranks: Ranks) -> None:
         """Do for the gradients of a replay what it does for those of a real pass."""

@@ -10,10 +10,14 @@ from autoprec.backends.base import Backend
 
 
 class Fsdp2(Backend):
-    accumulates_in_weight_dtype = calls_need_all_ranks = moves_weights = expects_backward = True
+    accumulates_in_weight_dtype = moves_weights = expects_backward = True
 
     def __init__(self, roots: list[Any]) -> None:
         self._roots = roots
+
+    @property
+    def calls_need_all_ranks(self) -> bool:
+        return True
 
     @property
     def can_abandon_a_pass(self) -> bool:

@@ -111,6 +111,10 @@ class Progress:
     # Whether the run must do without a loss scale: it did not ask for fp16, and its backward pass has the user's code.
     unscaled: bool = False
 
+    @property
+    def has_just_overflowed(self) -> bool:
+        return 0 <= self.last_fault == self.steps - 1
+
     def renumber(self, steps: int) -> None:
         """Take over a front end's count of steps, as when a Trainer trains again from 0. The schedule moves along."""
         shift, self.steps = steps - self.steps, steps

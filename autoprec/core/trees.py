@@ -37,14 +37,18 @@ def accelerators_of(model: nn.Module) -> Iterator[torch.device]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside torch.compile, DDP and DataParallel."""
+    """The model inside torch.compile, DDP, DataParallel and DeepSpeed's engine."""
     while True:
         if "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod")
-        elif isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
+        elif isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or is_engine(model):
+            model = model.get_submodule("module")
         else:
             return model
+
+
+def is_engine(module: nn.Module) -> bool:
+    return type(module).__name__ == "DeepSpeedEngine"
 
 
 def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:

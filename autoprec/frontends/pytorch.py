@@ -11,7 +11,7 @@ from torch import nn
 
 from autoprec.core.config import AutoPrecConfig, ConfigSource, load_config
 from autoprec.core.plan.plan import Plan
-from autoprec.core.trees import device_of
+from autoprec.core.trees import device_of, is_engine
 from autoprec.errors import AutoPrecError
 from autoprec.session.session import Batch, Role, Session
 
@@ -37,6 +37,8 @@ class AutoPrec:
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else []
         if not isinstance(model, nn.Module) or not all(hasattr(one, "param_groups") for one in optimizers):
             raise AutoPrecError("AutoPrec takes a torch module, then its optimizer or None, then the config.")
+        if is_engine(model):
+            raise AutoPrecError("AutoPrec cannot step DeepSpeed's engine. Call autoprec.enable() before initialize().")
         self._session = Session(load_config(config), device_of(model), output_dir, shows_scale=False)
         self._session.add(model, Role.TRAINED)
         for one in optimizers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from autoprec._compat.features import Feature, lacking
 from autoprec._compat.torch_private import gradient_hooks, is_joining
+from autoprec.backends.deepspeed import not_covered_in
 from autoprec.backends.shards import can_replace
 from autoprec.core.journal import logger
 from autoprec.core.ranks import Ranks
@@ -22,14 +23,22 @@ from autoprec.weights.optimizers import updates_shards
 T = TypeVar("T", bound=type)
 
 # They cast, scale or replicate by themselves.
-_FOREIGN_WRAPPERS = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
+_FOREIGN_WRAPPERS = {
+    "FullyShardedDataParallel": "FSDP1",
+    "PipelineModule": "DeepSpeed's pipeline",
+    "MOELayer": "DeepSpeed's mixture of experts",
+}
 STEPS_IN_BACKWARD = "its optimizer steps during the backward pass, before an overflow can be seen"
 JOINS = "under DDP's join(), the ranks cannot check their steps together"
 LAZY = "its model has lazy modules, whose weights do not exist yet. Run one forward pass through it first"
 
 
 def foreign(name: str) -> str:
-    return f"{name} does its own casting, scaling or stepping. One device, device_map, DDP and FSDP2 work"
+    return f"{name} does its own casting, scaling or stepping. One device, device_map, DDP, FSDP2 and ZeRO work"
+
+
+def why_not_under_deepspeed(settings: Mapping[str, Any]) -> str | None:
+    return foreign(part) if (part := not_covered_in(settings)) else lacking(Feature.DEEPSPEED)
 
 
 def tell(reason: str) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from torch import nn
 
 from autoprec._compat.torch_private import compiler_setting, metrics_hashed_by_identity
+from autoprec.backends.deepspeed import Engine, beside_gathers
 from autoprec.capture.other_models.finder import AuxiliaryFinder
 from autoprec.capture.other_models.models import AuxiliaryModels
 from autoprec.core import registry
@@ -26,6 +28,7 @@ from autoprec.precision.tuning.audit import Audit
 from autoprec.precision.tuning.context import Context
 from autoprec.precision.tuning.placement import Placement
 from autoprec.precision.tuning.verifier import Verifier
+from autoprec.session.engine_steps import EngineSteps
 from autoprec.session.master_weights import MasterWeights
 from autoprec.weights import merging
 from autoprec.weights.fp32_copies import upcast_statistics
@@ -43,9 +46,11 @@ class Installation:
         verifier: Verifier,
         auxiliaries: AuxiliaryModels,
         finder: AuxiliaryFinder,
+        drive: Callable[[Engine], EngineSteps],
     ) -> None:
         self._context, self._placement, self._audit, self._verifier = context, placement, audit, verifier
         self._auxiliaries, self._finder = auxiliaries, finder
+        self._drive, self._engine_steps = drive, cast(EngineSteps | None, None)
         self.masters = MasterWeights(context)
         self.until_removed = contextlib.ExitStack()
         # How many weights were trainable when the run was last checked over, or None if that is due, and the ids of
@@ -68,6 +73,7 @@ class Installation:
         context, models, gradients = self._context, self._context.models, self._context.gradients
         if not models.in_force:
             self._patch_process()
+        self._follow(models.backend.engine)
         gradients.set_weights(())
         models.assign_roles(gradients.held)
         gradients.set_weights(models.named_parameters().values())
@@ -81,7 +87,7 @@ class Installation:
             self.masters.upcast_where_needed()
             self._finder.search()
         self.masters.prepare()
-        for model in models.all:
+        for model in () if models.backend.has_engine else models.all:
             upcast_statistics(model)
         for model in models.all if training else ():
             merging.install(model)
@@ -117,6 +123,7 @@ class Installation:
         context, self._checked_weights = self._context, None
         context.gradients.rescale(1.0)
         self.masters.remove()
+        self._follow(None)
         self.until_removed.close()
         self._verifier.after_forward()
         self._audit.remove_repairs()
@@ -128,7 +135,16 @@ class Installation:
         self._auxiliaries.clear()
         context.models.remove()
 
+    def _follow(self, engine: Engine | None) -> None:
+        """Each run of a Trainer has an engine of its own."""
+        if (before := self._engine_steps) is not None and before.engine != engine:
+            before.remove()
+            self._engine_steps = None
+        if engine is not None and self._engine_steps is None:
+            self._engine_steps, self._context.gradients.optimizers[:] = self._drive(engine), [cast(Any, engine)]
+
     def _patch_process(self) -> None:
+        self.until_removed.callback(weakref.finalize(self, beside_gathers().close))
         self.until_removed.enter_context(metrics_hashed_by_identity())
         # torch.compile assumes that backward runs under autocast, which would overflow an fp32 region.
         self.until_removed.enter_context(compiler_setting("backward_pass_autocast", "off"))

@@ -55,6 +55,8 @@ class MasterWeights:
     def prepare(self) -> None:
         """Get ready for a checkpoint to be loaded. No dtype changes."""
         kept, gradients = set(self.kept), self._context.gradients
+        if self._context.models.backend.has_engine:
+            return
         if kept and not self._notes_loads:
             self._notes_loads, patches = True, contextlib.ExitStack()
             # A run that was dropped can be collected in the middle of a load.
@@ -73,6 +75,8 @@ class MasterWeights:
     def upcast_where_needed(self) -> None:
         """Upcast what cannot stay in 16 bits."""
         context, optimizers, kept = self._context, self._context.gradients.optimizers, self.kept
+        if context.models.backend.has_engine:
+            return
         names: dict[Any, str] = {weight: name for name, weight in context.models.named_parameters().items()}
         unsupported = {
             w: why for one in optimizers if kept and (why := update.why_unsupported(one)) for w in weights_in(one)
@@ -168,6 +172,7 @@ class MasterWeights:
         names: dict[Any, str] = {weight: name for name, weight in context.models.named_parameters().items()}
         holders = {weight: one for one in context.gradients.optimizers for weight in weights_in(one)}
         weights = [one for one in holders if one.requires_grad and _loaded_as(one) in HALVES]
+        weights = [] if context.models.backend.has_engine else weights
         storage = [_storage(names.get(one, "a weight of the loss"), one, holders[one]) for one in weights]
         updates, count = tuner.plan.updates, sum(map(torch.numel, weights))
         if weights and (updates is None or updates.weights != count):

@@ -14,7 +14,7 @@ from autoprec.core.code import outside_code
 from autoprec.core.journal import logger
 from autoprec.core.own_errors import raise_if_own, tolerated
 from autoprec.core.sizes import largest
-from autoprec.core.tensors import to_host
+from autoprec.core.tensors import to_host, with_values
 from autoprec.precision.gradient_hooks import Hook, noting_changes, without_hooks
 from autoprec.precision.gradients import on_host
 from autoprec.precision.profiling.probe import Batch
@@ -74,6 +74,45 @@ class RecordedLoss:
         if keeps_graph and was_recorded:
             code.recorder.start(code.records, in_loss=True)
         return bool(batch and batch.shares_graph)
+
+    def for_engine(self, step: Step, loss: torch.Tensor) -> torch.Tensor:
+        """The loss that an engine is to differentiate. It keeps what it gets, so all measuring comes first.
+
+        The real graph of a measured batch is then used up, and the result is that of a replay under the new plan.
+        """
+        code, context, verifier = self._loss_code, self._context, self._verifier
+        record, step.inputs = code.recorder.record_of(loss), code.inputs
+        step.sizes = largest([step.sizes, code.sizes])
+        code.stop()
+        verifier.after_forward()
+        if not (verifier.is_measured or verifier.is_longer(record.sizes)) or not verifier.wants(
+            record.kind, record.sizes
+        ):
+            return loss
+        prober, ranks, scale = context.prober, context.ranks, context.scale.get_scale()
+        batch = self._finder.repeatable(Batch(record.replay, True, step.inputs, sizes=record.sizes), guarded=True)
+        has_calls = any(node.grad_enabled for node in record.calls)
+        with outside_code(), context.models.in_a_pass(), context.models.no_autocast():
+            if not all(ranks.gather(code.can_record and has_calls and not record.unseen)):
+                verifier.cannot_verify(causes.NOT_RECORDED, record.kind)
+                return loss
+            if code.is_faithful is None:
+                real = loss.detach().float().sum(), sketch((), ranks.device)
+                code.is_faithful = None if self._rehearses(batch.forward_only(), 1.0, real) else False
+            if code.is_faithful is False:
+                verifier.cannot_verify(causes.NOT_REPRODUCED, record.kind)
+                return loss
+            # This frees the activations.
+            real = prober.rehearse(Batch(lambda: loss), scale)
+            code.is_faithful = code.is_faithful or self._rehearses(batch, scale, real)
+            if code.is_faithful:
+                verifier.verify(batch, record.kind)
+            else:
+                verifier.cannot_verify(causes.NOT_REPRODUCED, record.kind)
+                step.fail("was used up in finding that its backward pass cannot be repeated.")
+            with prober.snapshots.undone():
+                replayed: torch.Tensor = batch.run()
+            return replayed if code.is_faithful else with_values(replayed * math.nan, replayed)
 
     def free(self, loss: torch.Tensor) -> None:
         """Only a backward pass frees a graph that was kept, which would otherwise outlive the next forward pass."""
@@ -181,7 +220,17 @@ class RecordedLoss:
             return False
         if exact is None:
             return True
-        found = self._summary(last)
-        loss, real_loss, apart, size = to_host([found[0], exact[0], *distance(found[1], exact[1])])
-        other_loss = math.isfinite(loss) and abs(loss - real_loss) > _ALIKE * abs(real_loss) + 1e-6
-        return not other_loss and (not math.isfinite(size) or apart <= _ALIKE**2 * size)
+        return _are_alike(self._summary(last), exact)
+
+    def _rehearses(self, batch: Batch, scale: float, exact: tuple[torch.Tensor, torch.Tensor]) -> bool:
+        """The same for a replay that leaves no gradients, on all ranks."""
+        is_alike = False
+        with tolerated():
+            is_alike = _are_alike(self._context.prober.rehearse(batch, scale), exact)
+        return all(self._context.ranks.gather(is_alike))
+
+
+def _are_alike(found: tuple[torch.Tensor, torch.Tensor], exact: tuple[torch.Tensor, torch.Tensor]) -> bool:
+    loss, real_loss, apart, size = to_host([found[0], exact[0], *distance(found[1], exact[1])])
+    other_loss = math.isfinite(loss) and abs(loss - real_loss) > _ALIKE * abs(real_loss) + 1e-6
+    return not other_loss and (not math.isfinite(size) or apart <= _ALIKE**2 * size)

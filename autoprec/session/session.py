@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ from autoprec.precision.tuning.ladder import cure_exception
 from autoprec.precision.tuning.placement import Placement
 from autoprec.precision.tuning.tuner import Tuner
 from autoprec.precision.tuning.verifier import Verifier
+from autoprec.session.engine_steps import EngineSteps
 from autoprec.session.installation import Installation, remove_abandoned
 from autoprec.session.master_weights import upcast_early
 from autoprec.session.passes import Pass, checked_loss, differentiable
@@ -68,7 +70,8 @@ class Session:
     A front end calls `add`, `add_optimizer` and `start`. For each batch it then hands over a closure with `forward`,
     or lets the user's code run with a `guard` on the model, and calls `backward`. Each step ends with `check`,
     `update` for each optimizer, and `close_step`. It reads `plan`, `config`, `scaler`, `journal` and `status`,
-    and its checkpoints hold `state`.
+    and its checkpoints hold `state`. If a model comes in DeepSpeed's engine, the session follows that engine's own
+    `backward` and `step`, and the front end calls neither of these nor `update`.
 
     Args:
         config: The settings.
@@ -121,7 +124,10 @@ class Session:
         self._router.handler = self._handlers.make(self._router.handle)
         self._auxiliaries = AuxiliaryModels(context, placement, self._router.handler)
         self._finder = AuxiliaryFinder(context, self._auxiliaries)
-        self._installation = Installation(context, placement, self._audit, verifier, self._auxiliaries, self._finder)
+        drive = functools.partial(EngineSteps, context, begin=self._before_engine, end=self._after_engine)
+        self._installation = Installation(
+            context, placement, self._audit, verifier, self._auxiliaries, self._finder, drive
+        )
         self._masters = self._installation.masters
         self._calls = ModelCalls(context, self._loss_code, self._finder, self._begin_call, self._note_failure)
         self._calls.handler = self._handlers.make(self._calls.handle)
@@ -165,6 +171,8 @@ class Session:
 
     def add_optimizer(self, optimizer: Any, only: bool = False) -> bool:
         """True if it is a new one. With `only`, it replaces the others, and may be None."""
+        if self._models.backend.has_engine:
+            return False
         optimizer = unwrapped(optimizer)
         if only:
             self._gradients.optimizers.clear()
@@ -395,6 +403,7 @@ class Session:
         outcome = step.outcome(self._verifier.close_step(step.loss, step.applies()))
         outcome = status.outcome = dataclasses.replace(outcome, update_error=self._masters.close_step())
         self._closed, self._step = step, Step(self._context, self._verifier)
+        self._step.is_of_closures = step.is_of_closures
         status._step, status.tally = self._step, status.tally.with_step(outcome)
         journal.record_step(outcome, self._scale.get_scale())
         if measured := self._stopwatch.lap(steady=outcome.applied and not (was_verified or outcome.replayed)):
@@ -443,6 +452,23 @@ class Session:
         finally:
             if step.is_checked:
                 step.updated.append(optimizer)
+
+    def _before_engine(self, loss: torch.Tensor) -> tuple[Step, torch.Tensor]:
+        step = self._step
+        self._verifier.before_backward(is_first=not step.has_passes)
+        if not step.comes_from_closures(loss):
+            return step, self._recorded.for_engine(step, loss)
+        self._verifier.after_forward()
+        return step, loss
+
+    def _after_engine(self, has_applied: bool) -> None:
+        self._loss_code.forget()
+        # Only a check against fp32 could have told, since the gradients are gone.
+        self._audit.coverage_is_known = True
+        with outside_code():
+            self._step.follow_engine(has_applied)
+        self._step.updated += self._gradients.optimizers
+        self.close_step()
 
     def _end_step_if_given_up(self) -> None:
         """A script may see for itself that the gradients are not finite, and drop them without calling `step`."""

@@ -110,6 +110,23 @@ class Step:
             self._unread.append(loss.detach().sum())
         return self._context.scaled(loss)
 
+    def count_pass(self, loss: torch.Tensor) -> None:
+        """One that an engine has made."""
+        self.has_passes = True
+        self._unread.append(loss.detach().sum())
+
+    def follow_engine(self, has_applied: bool) -> None:
+        """In the place of `check`, after an engine has checked the gradients and used them up. It takes one sync."""
+        context, account, losses = self._context, self._account, self._unread
+        account.needs_check = float(self._verifier.needs_catching_up(self.sizes))
+        reading = self._merged_with_ranks(context.read(losses, dataclasses.astuple(account)), context)
+        if self._account.needs_check:
+            self._verifier.catch_up(self.sizes)
+        reading = dataclasses.replace(reading, overflowed=not has_applied)
+        reading = self._without_replay(reading, losses) if reading.failed or reading.loss == 0 else reading
+        self._account.loss, self._account.kept = reading.loss, reading.passes
+        self._unread, self._verdict = [], has_applied
+
     def reopen(self) -> None:
         """Have the gradients checked again before they are applied."""
         self._verdict = None

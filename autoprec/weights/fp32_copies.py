@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import can_hook_saved_tensors, is_transformed
-from autoprec.backends.shards import can_replace
+from autoprec.backends.deepspeed import stand_ins
+from autoprec.backends.shards import can_replace, is_partitioned, mark_as_gathered
 from autoprec.core.tensors import HALVES, with_values
 
 Slot = tuple[nn.Module, str]
@@ -26,12 +27,10 @@ def expose_in_fp32(slots: Sequence[Slot]) -> Swapped:
     """Put an fp32 copy in the place of each 16-bit weight. Gradients still reach the weight itself."""
     swapped = []
     for module, name in slots:
-        weight = _weight(module, name)
-        # A sharded or offloaded weight only arrives when its own module is called.
-        if weight is not None and weight.dtype in HALVES and can_replace(weight) and not weight.is_meta:
-            copy: Any = _in_fp32(weight)
-            if not torch.compiler.is_compiling():
-                setattr(copy, _SOURCE, weight)
+        if (lazy := stand_ins(module)) is not None:
+            swapped.append((module, name, lazy.get(name)))
+            lazy[name] = _exposed
+        elif (copy := _exposed(weight := _weight(module, name))) is not weight:
             swapped.append((module, name, weight))
             module._parameters[name] = copy
     return swapped
@@ -44,8 +43,9 @@ def expose_originals(slots: Sequence[Slot]) -> Swapped:
     """
     swapped = []
     for module, name in () if torch.compiler.is_compiling() else slots:
-        copy = _weight(module, name)
-        if (weight := getattr(copy, _SOURCE, None)) is not None:
+        if (lazy := stand_ins(module)) is not None:
+            swapped.append((module, name, lazy.pop(name, None)))
+        elif (weight := getattr(copy := _weight(module, name), _SOURCE, None)) is not None:
             swapped.append((module, name, copy))
             module._parameters[name] = weight
     return swapped
@@ -59,7 +59,8 @@ def is_copy(weight: torch.Tensor) -> bool:
 def swap_back(swapped: Swapped) -> None:
     """Undo `expose_in_fp32` or `expose_originals`."""
     for module, name, weight in swapped:
-        module._parameters[name] = weight
+        table: Any = stand_ins(module)
+        (module._parameters if table is None else table)[name] = weight
 
 
 def saving_originals() -> Any:
@@ -92,8 +93,20 @@ def has_half_statistics(module: nn.Module) -> bool:
 def upcast_statistics(model: nn.Module) -> None:
     """For good: in fp16, which cannot hold the variance of values over 256, and beside weights that are in fp32."""
     for norm in filter(has_half_statistics, model.modules()):
-        if norm.running_var.dtype is torch.float16 or any(one.dtype is torch.float32 for one in norm.parameters()):
+        is_needed = norm.running_var.dtype is torch.float16 or any(w.dtype is torch.float32 for w in norm.parameters())
+        if is_needed and not any(map(is_partitioned, norm.parameters())):
             norm.float()
+
+
+def _exposed(weight: Any) -> Any:
+    # A sharded or offloaded weight only arrives when its own module is called.
+    if weight is None or weight.dtype not in HALVES or not can_replace(weight) or weight.is_meta:
+        return weight
+    copy = _in_fp32(weight)
+    if not torch.compiler.is_compiling():
+        setattr(copy, _SOURCE, weight)
+        mark_as_gathered(copy, weight)
+    return copy
 
 
 def _in_fp32(weight: torch.Tensor) -> torch.Tensor:

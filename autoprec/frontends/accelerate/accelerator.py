@@ -85,7 +85,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
 
     @property
     def scaler(self) -> Any:
-        is_released = self._autoprec_released is not None and self._unsupported is None
+        is_released = self._autoprec_released is not None and self._unsupported is None and not self.has_engine
         return vars(self)["scaler"] if "scaler" in vars(self) or not is_released else self._session.scaler
 
     @scaler.setter
@@ -154,7 +154,8 @@ class AutoPrecAccelerator(ManagedAccelerator):
             self._session.release()
             self._autoprec_run, self._autoprec_models = weakref.ref(self._session), []
             self._autoprec_released = weakref.WeakSet(self._optimizers)
-            del self.__dict__["scaler"]
+            if not self.has_engine:
+                del self.__dict__["scaler"]
         return super().free_memory(*objects)
 
     def take_off(self) -> None:
@@ -164,7 +165,7 @@ class AutoPrecAccelerator(ManagedAccelerator):
     def _begin_run(self) -> None:
         self.take_over(self._autoprec_config, self.project_dir)
         released, self._autoprec_released = self._autoprec_released, None
-        for optimizer in released or ():
+        for optimizer in () if self.has_engine else released or ():
             optimizer.scaler = self.scaler
 
     def _before_preparing(self, models: Iterable[nn.Module]) -> None:

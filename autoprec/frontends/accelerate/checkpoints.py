@@ -54,7 +54,7 @@ class SavedStates:
         if not writes or named is None or (automatic and Path(named).exists()):
             yield
             return
-        all_save = (automatic or accelerator.is_fsdp2) and not project.save_on_each_node
+        all_save = (automatic or accelerator.is_fsdp2 or accelerator.has_engine) and not project.save_on_each_node
         with contextlib.ExitStack() as stack:
             if automatic:
                 # The folder may be made only after accelerate has looked.
@@ -75,6 +75,12 @@ class SavedStates:
     def _expected(self, folder: Path) -> Iterator[str]:
         """The files that loading needs for what is prepared."""
         accelerator = self.accelerator
+        yield from (f"custom_checkpoint_{index}.pkl" for index in range(len(accelerator._custom_objects)))
+        yield from self._random_states()
+        if accelerator.has_engine:
+            # The names of DeepSpeed's other files depend on its settings. The list of files has them.
+            yield "latest"
+            return
         sharded = accelerator.is_fsdp2 and "SHARDED" in str(accelerator.state.fsdp_plugin.state_dict_type)
         # A script's own hook may load the models from files that only it knows.
         for index in range(0 if accelerator._load_model_state_pre_hook else len(accelerator._models)):
@@ -87,8 +93,6 @@ class SavedStates:
         for index in range(len(accelerator._optimizers)):
             yield f"optimizer_{index}/.metadata" if sharded else f"optimizer{_ending(index)}.bin"
         yield from (f"scheduler{_ending(index)}.bin" for index in range(len(accelerator._schedulers)))
-        yield from (f"custom_checkpoint_{index}.pkl" for index in range(len(accelerator._custom_objects)))
-        yield from self._random_states()
 
     def _random_states(self) -> list[str]:
         accelerator = self.accelerator

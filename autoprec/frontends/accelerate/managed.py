@@ -15,6 +15,8 @@ from accelerate.utils import DistributedType, convert_outputs_to_fp32, get_mixed
 from torch import nn
 
 from autoprec._compat.features import Feature, lacking
+from autoprec._compat.patching import patched
+from autoprec.backends.deepspeed import format_in
 from autoprec.core import registry
 from autoprec.core.config import AutoPrecConfig
 from autoprec.core.trees import unwrap
@@ -34,10 +36,14 @@ def following(config: AutoPrecConfig, mixed_precision: str | None) -> AutoPrecCo
 def why_unsupported_on(accelerator: Accelerator) -> str | None:
     """Why a run on `accelerator` cannot be managed, if it cannot."""
     kind, layout = accelerator.distributed_type, accelerator.parallelism_config
-    if kind in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA):
-        return unmanaged.foreign({"DEEPSPEED": "DeepSpeed"}.get(kind.value, kind.value))
-    if layout is not None and (layout.tp_enabled or layout.cp_enabled):
-        return unmanaged.foreign("tensor or context parallelism")
+    if kind in (DistributedType.MEGATRON_LM, DistributedType.XLA):
+        return unmanaged.foreign(kind.value)
+    if layout is not None and (layout.tp_enabled or layout.cp_enabled or getattr(layout, "sp_enabled", False)):
+        return unmanaged.foreign("tensor, context or sequence parallelism")
+    if kind == DistributedType.DEEPSPEED and (
+        reason := unmanaged.why_not_under_deepspeed(accelerator.deepspeed_plugin.deepspeed_config)
+    ):
+        return reason
     if getattr(getattr(accelerator.state, "fsdp_plugin", None), "fsdp_version", 2) != 2:
         return unmanaged.foreign("FSDP1")
     return unmanaged.foreign("fp8") if accelerator.mixed_precision == "fp8" else lacking(Feature.CORE)
@@ -63,8 +69,20 @@ class ManagedAccelerator(Accelerator):
         native_amp, scaler = self._stock or (self.native_amp, self.scaler)
         return object.__new__, (stock,), {**state, "native_amp": native_amp, "scaler": scaler}
 
+    @property
+    def has_engine(self) -> bool:
+        """Whether DeepSpeed casts, scales and steps. The accelerator's own parts for that then stay as in stock."""
+        return bool(self.distributed_type == DistributedType.DEEPSPEED)
+
     def take_over(self, config: AutoPrecConfig, folder: Any, snapshot: Any = None) -> None:
         """Begin a new session. Call before any `prepare`: a prepared optimizer keeps the scaler that it finds."""
+        if self.has_engine:
+            config = following(config, format_in(self.deepspeed_plugin.deepspeed_config) or self.mixed_precision)
+            self._stock = self.native_amp, self.scaler
+            self._session = Session(
+                config, self.device, folder, False, snapshot, expects_training=True, exported="plain"
+            )
+            return
         if (plugin := getattr(self.state, "fsdp_plugin", None)) is not None:
             # FSDP's policy would round the weights before an fp32 region sees them.
             plugin.mixed_precision_policy = None
@@ -103,11 +121,8 @@ class ManagedAccelerator(Accelerator):
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         # accelerate's wrapper would hold autocast on through the fp32 reference, and cannot be pickled.
-        self.native_amp = False
-        try:
+        with patched(self, "native_amp", False):
             prepared: nn.Module = super().prepare_model(model, *args, **kwargs)
-        finally:
-            self.native_amp = True
         self._take_in(prepared)
         return prepared
 
@@ -117,6 +132,12 @@ class ManagedAccelerator(Accelerator):
             self._session.add_auxiliary(model, prepared=True)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        if self.has_engine:
+            prepared = super().prepare(*args, **kwargs)
+            for model in (one for one in self._models if unwrap(one) in self._session.status.models):
+                self._session.add(model)
+                self._session.start(training=False)
+            return prepared
         optimizers = [
             *(one for one in args if isinstance(one, torch.optim.Optimizer)),
             *self._session.status.optimizers,
@@ -140,6 +161,8 @@ class ManagedAccelerator(Accelerator):
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        if self.has_engine:
+            return super().backward(loss, **kwargs)
         # A loop that did not ask for fp16 expects no scale on its gradients.
         self._session.backward(loss / self.gradient_accumulation_steps, self.mixed_precision == "fp16", **kwargs)
 
@@ -150,10 +173,11 @@ class ManagedAccelerator(Accelerator):
             yield
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        self.scaler.unscale_()
+        if not self.has_engine:
+            self.scaler.unscale_()
 
     def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[None]:
-        return self._session.computing(getattr(autocast_handler, "enabled", True))
+        return self._session.computing(None if self.has_engine else getattr(autocast_handler, "enabled", True))
 
 
 @contextlib.contextmanager

@@ -135,7 +135,7 @@ class LoopDetector:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         from autoprec.weights.optimizers import is_twin, weights_in
 
-        if is_twin(optimizer):
+        if is_twin(optimizer) or _caller_is_deepspeed():
             return
         # A compiled step of fp32 weights gets no graph break from this.
         if any(weight.dtype.itemsize == 2 for weight in weights_in(optimizer)):
@@ -155,7 +155,7 @@ class LoopDetector:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         from autoprec.weights.optimizers import is_twin
 
-        if torch.compiler.is_compiling() or is_twin(optimizer):
+        if torch.compiler.is_compiling() or is_twin(optimizer) or _caller_is_deepspeed():
             return
         if optimizer not in self._script.optimizers:
             self._script.add(optimizer)
@@ -264,10 +264,21 @@ def _make_plain(model: nn.Module) -> None:
     remove_abandoned(model)
 
 
+def _caller_is_deepspeed() -> bool:
+    """Of an optimizer's step, which is then one of the engine's own tensors."""
+    if torch.compiler.is_compiling() or "deepspeed" not in sys.modules:
+        return False
+    return _caller_past("torch.", __name__).startswith("deepspeed.")
+
+
 def _caller_is_the_script() -> bool:
     """False for an autocast block of autoprec's own. A region on a copied model belongs to no run that could say so."""
+    return not _caller_past("torch._", "contextlib", __name__, intercepted.__module__).startswith("autoprec.")
+
+
+def _caller_past(*between: str) -> str:
+    """The name of the nearest file on the stack that is none of these."""
     frame: Any = sys._getframe()
-    between = ("torch._", "contextlib", __name__, intercepted.__module__)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(between):
         frame = frame.f_back
-    return frame is None or not frame.f_globals.get("__name__", "").startswith("autoprec.")
+    return "" if frame is None else str(frame.f_globals.get("__name__", ""))

@@ -27,7 +27,7 @@ _environment = contextlib.ExitStack()
 
 
 def enable(config: ConfigSource = None) -> None:
-    """From now on, manage each Trainer, Accelerator, Lightning Trainer and `torch.autocast` loop.
+    """From now on, manage each Trainer, Accelerator, Lightning Trainer, DeepSpeed engine and `torch.autocast` loop.
 
     Calling it again only changes the settings, for the runs that begin afterwards.
 
@@ -61,6 +61,7 @@ def enable_here() -> None:
         "lightning.pytorch.trainer.connectors.accelerator_connector": _lightning,
         "pytorch_lightning.trainer.connectors.accelerator_connector": _lightning,
         "peft.tuners.tuners_utils": _merges,
+        "deepspeed": _engines,
     }
     patches.enter_context(
         when_imported(dict.fromkeys(patchers, lambda module: patches.enter_context(patchers[module.__name__](module))))
@@ -162,6 +163,12 @@ def _lightning(module: ModuleType) -> contextlib.AbstractContextManager[None]:
         return precision_for(connector) or stock(connector)
 
     return intercepted(module._AcceleratorConnector, "_check_and_init_precision", choose)
+
+
+def _engines(module: ModuleType) -> contextlib.AbstractContextManager[Any]:
+    from autoprec.frontends.deepspeed import managing_engines
+
+    return managing_engines(module)
 
 
 def _merges(module: ModuleType) -> contextlib.AbstractContextManager[None]:

@@ -119,7 +119,11 @@ def _expected(folder: Path, args: Any) -> Iterator[str]:
         return any(any(folder.glob(pattern)) for pattern in patterns)
 
     yield _LAST_FILE
-    if holds("optimizer_0", "pytorch_model_fsdp_0"):
+    # The names of DeepSpeed's files depend on its settings. The list of files has them.
+    is_deepspeeds = holds("global_step*", "latest")
+    if is_deepspeeds:
+        yield "latest"
+    elif holds("optimizer_0", "pytorch_model_fsdp_0"):
         yield from ("pytorch_model_fsdp_0/.metadata", "optimizer_0/.metadata")
     elif holds("optimizer.bin", "pytorch_model_fsdp.bin"):
         yield from ("pytorch_model_fsdp.bin", "optimizer.bin")
@@ -128,9 +132,9 @@ def _expected(folder: Path, args: Any) -> Iterator[str]:
         yield "model.safetensors"
     if args.save_only_model and not holds("optimizer*", "scheduler.pt", "rng_state*"):
         return
-    if not holds("optimizer_0", "optimizer.bin", "pytorch_model_fsdp*"):
-        yield "optimizer.pt"
-    yield "scheduler.pt"
+    if not is_deepspeeds:
+        yield from () if holds("optimizer_0", "optimizer.bin", "pytorch_model_fsdp*") else ["optimizer.pt"]
+        yield "scheduler.pt"
     if args.world_size == 1:
         # A checkpoint of several processes may be resumed on one, and the reverse.
         if not holds("rng_state_*.pth"):

@@ -16,8 +16,6 @@ from autoprec.frontends import unmanaged
 
 def why_unsupported(args: Any) -> str | None:
     """Why a run with these training arguments cannot be managed, if it cannot."""
-    if args.deepspeed or args.deepspeed_plugin is not None:
-        return unmanaged.foreign("DeepSpeed")
     if (args.fsdp_plugin_args or {}).get("fsdp_version", 2) != 2:
         return unmanaged.foreign("FSDP1")
     optimizer = str(getattr(args.optim, "value", args.optim))

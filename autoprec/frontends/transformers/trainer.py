@@ -37,6 +37,8 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
 
     # Why it works as a stock one does, if it does. Empty if that needs no word.
     _unsupported: str | None = None
+    # The id of the reference model that the session has.
+    _twin = 0
 
     def __init__(self, *args: Any, autoprec: ConfigSource = None, **kwargs: Any) -> None:
         self._autoprec_config = config_from_environment() if autoprec is None else load_config(autoprec)
@@ -79,13 +81,15 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         if not session.status.models:
             session.add(self.model, Role.TRAINED)
         reference = getattr(self, "ref_model", None)
-        if isinstance(reference, nn.Module) and unwrap(reference) not in session.status.models:
+        if isinstance(reference, nn.Module) and id(reference) != self._twin:
+            # TRL may put an engine around it later.
+            self._twin = id(reference)
             session.add(reference, Role.TWIN)
         return session
 
     def _begin_autoprec_session(self) -> None:
         self.accelerator.take_over(self._autoprec_config, self.args.output_dir, self._save_metrics)
-        self._autoprec_engine = engine_over(self.accelerator._session)
+        self._autoprec_engine, self._twin = engine_over(self.accelerator._session), 0
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -112,8 +116,9 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
             registry.leave_alone(self.model)
             return super()._inner_training_loop(*args, **kwargs)
         session = self._bound_session()
-        session.add_optimizer(self.optimizer, only=True)
-        session.start(training=True, audit=True)
+        # DeepSpeed is yet to take the weights and the optimizer, and gives them other dtypes and groups.
+        session.add_optimizer(None if self.is_deepspeed_enabled else self.optimizer, only=True)
+        session.start(training=not self.is_deepspeed_enabled, audit=not self.is_deepspeed_enabled)
         start, steps = session.status.tally, TrainingSteps(self, session)
         # A trainer may generate its batches, even before the first step.
         guards = session.guard(self.model, calls=False)

@@ -60,6 +60,8 @@ def _kind(error: Exception) -> type[Exception]:
 
 
 class _RollCall(LocalMode):
+    sees_all = True
+
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         self.has_failed = False

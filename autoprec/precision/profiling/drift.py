@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.torch_private import in_functorch, is_batch_of_gradients
-from autoprec.backends.shards import local
+from autoprec.backends.shards import local, shape_of
 from autoprec.core.plan.names import is_adapter
 from autoprec.core.plan.plan import Plan
 from autoprec.core.plan.policy import FP16_MIN_NORMAL
@@ -85,8 +85,8 @@ def offset_peak(models: Models) -> torch.Tensor:
     """The largest magnitude in weights that are vectors, and at least 1. A module may add one to its values, and
     cancel it again, where no layer's output shows it."""
     weights = (weight for module in models.names for weight in module._parameters.values() if weight is not None)
-    vectors = (weight for weight in weights if weight.ndim < 2 or weight.numel() in weight.shape)
-    stored = [local(one.detach()) for one in vectors if one.is_floating_point() and one.element_size() > 1]
+    vectors = (weight for weight in weights if len(shape := shape_of(weight)) < 2 or shape.numel() in shape)
+    stored = [local(one).detach() for one in vectors if one.is_floating_point() and one.element_size() > 1]
     peak = torch.nn.utils.get_total_norm([one for one in stored if one.numel() and not one.is_meta], math.inf)
     return peak.float().nan_to_num(posinf=0.0).clamp(min=_ORDINARY)
 

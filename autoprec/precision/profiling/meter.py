@@ -17,7 +17,7 @@ from torch.utils.flop_counter import conv_flop_count
 
 from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import running_node
-from autoprec.backends.shards import LocalMode
+from autoprec.backends.shards import LocalMode, shape_of
 from autoprec.core.plan.profile import Profile
 from autoprec.core.tensors import HALVES, floats
 from autoprec.precision.planning.cost import A100, CAST_BYTES, SYNC_SECONDS, Card, Costs, Usage, card_of
@@ -79,7 +79,7 @@ class Meter(LocalMode):
         self._fixed = {_sides(weight) for weight in weights}
         # Unless it is known to be an activation: a batch may have as many tokens as a weight has rows.
         self._activations: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._fp32_stacks = {_sides(w) for w in weights if w.ndim == 3 and w.dtype is torch.float32}
+        self._fp32_stacks = {_sides(w) for w in weights if len(shape_of(w)) == 3 and w.dtype is torch.float32}
         self._sums: dict[str, float] = defaultdict(float)
         self._paused = self._has_grouped = False
         # How many heads the keys had in the last fused attention.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autoprec._compat.features import Feature, lacking
-from autoprec.backends.shards import local
+from autoprec.backends.shards import local, shape_of
 from autoprec.core.clock import now, without_collecting
 from autoprec.core.memory import is_out_of_memory
 from autoprec.core.own_errors import raise_if_own
@@ -34,7 +34,7 @@ from autoprec.precision.profiling.meter import Meter
 from autoprec.precision.profiling.nan_source import NanSource, NanTracer
 from autoprec.precision.profiling.paging import Paging
 from autoprec.precision.profiling.ranges import RangeRecorder
-from autoprec.precision.profiling.sketch import EarlySketch, distance, row_distances, sketch
+from autoprec.precision.profiling.sketch import Sketches, distance, row_distances
 from autoprec.precision.profiling.trace import Trace
 from autoprec.precision.profiling.tracker import Tracker
 from autoprec.precision.regions.models import Models
@@ -139,11 +139,10 @@ class Prober:
         """The `gradients` of a `reference`, with another rounding in fp32's last bits, forward and backward."""
 
         def attempt(memory: MemoryMode) -> torch.Tensor:
-            early = EarlySketch(self._trained(batch), lambda weight: None)
-            with self._paging(memory.offload), self._quietly(batch), self.in_fp32():
-                with memory.running(self.models, Tracker()), NudgedFp32(), early.sketching():
+            with self._quietly_in_fp32(batch, memory.offload) as sketches:
+                with memory.running(self.models, Tracker()), NudgedFp32():
                     self._backward(batch, batch.run(), _NUDGE)
-                return early.added_to(sketch(self._trained(batch), self.ranks.device)) / _NUDGE
+                return sketches.rows() / _NUDGE
 
         return self._runner.run(attempt)
 
@@ -153,7 +152,11 @@ class Prober:
         held = set(map(id, self.gradients.held or self.gradients.weights))
         rows = zip(self._trained(batch), *self.ranks.gather(row_distances(gradients, reference.gradients)), strict=True)
         return [
-            Part(names.get(id(weight), "a weight of the loss"), weight.numel(), *map(sum, zip(*norms, strict=True)))
+            Part(
+                names.get(id(weight), "a weight of the loss"),
+                shape_of(weight).numel(),
+                *map(sum, zip(*norms, strict=True)),
+            )
             for weight, *norms in rows
             if id(weight) in held
         ]
@@ -172,13 +175,13 @@ class Prober:
         trace, raised = Trace(), None
         meter = Meter(costs, self.models.every_weight().values()) if costs else None
         try:
-            with self._quietly(batch), self.models.trying(policies, measuring=True, fusions=fusions):
+            with self._quietly(batch) as sketches, self.models.trying(policies, measuring=True, fusions=fusions):
                 with meter.running() if meter else _NOTHING:
                     with trace.tracking(self.models) if traced else _NOTHING, trace if traced else _NOTHING:
                         outputs = batch.run()
                     self._backward(batch, outputs, scale)
                 broken = is_broken(outputs, self.ranks.device, reference.masked) | bool(trace.refused)
-                gradients = sketch(self._trained(batch), self.ranks.device) / scale
+                gradients = sketches.rows() / scale
                 loss = self._magnitude(batch, outputs)
         except Exception as error:
             if not self.may_be_precision(error):
@@ -204,13 +207,16 @@ class Prober:
     def origin(self, batch: Batch) -> NanSource | None:
         """Where this rank's infinity or NaN arises, for a batch that fails in fp32."""
         origins = NanTracer()
-        with self._paging(), self._quietly(batch), self.in_fp32():
+        found_in: list[NanSource | None] = []
+        with self._quietly_in_fp32(batch) as sketches:
+            sketches.listener = lambda weight, gradient: found_in.append(origins.of([gradient]))
             with InFp32(), origins.tracking(self.models), origins:
                 outputs = batch.run()
                 # Only a mask's -inf would be no fault of the outputs.
                 found = origins.of(outputs) if is_broken(outputs, self.ranks.device) else None
                 self._backward(batch, outputs, 1.0)
-            return found or origins.of([weight.grad for weight in self._trained(batch)])
+            sketches.rows()
+            return next(filter(None, (found, *found_in)), None)
 
     def sites_in_fp16(self, batch: Batch, policies: Mapping[str, Policy]) -> list[Site]:
         return self._union(list(self._traced(batch, policies, Trace()).in_fp16))
@@ -240,9 +246,15 @@ class Prober:
         with self._quietly(batch), torch.no_grad() if self.models.backend.expects_backward else _NOTHING:
             batch.run()
 
+    def rehearse(self, batch: Batch, scale: float = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss of `batch` and its sketch, just as a real pass would give them."""
+        with self._quietly(batch, own_noise=True) as sketches:
+            self._backward(batch, loss := batch.run(), scale)
+            return loss.detach().float().sum(), sketches.rows() / scale
+
     def track(self, batch: Batch, tracker: Tracker) -> None:
         """Run `batch` forward for `tracker` to see, in fp32, where no precision can be at fault."""
-        with self._paging(), self._quietly(batch), self.in_fp32(), InFp32(), tracker.tracking(self.models):
+        with self._quietly_in_fp32(batch), InFp32(), tracker.tracking(self.models):
             outputs = batch.run()
             if self.models.backend.expects_backward:
                 self._backward(batch, outputs, 1.0)
@@ -266,16 +278,13 @@ class Prober:
 
     def _reference(self, batch: Batch, sensitivity: bool, memory: MemoryMode) -> Reference:
         recorder, parameters = RangeRecorder(sensitivity), self._trained(batch)
-        early = EarlySketch(parameters, recorder.add_weight_gradient)
-        with self._paging(memory.offload), self._quietly(batch), self.in_fp32():
-            with memory.running(self.models, recorder), recorder, early.sketching():
+        with self._quietly_in_fp32(batch, memory.offload) as sketches:
+            sketches.listener = recorder.add_weight_gradient
+            with memory.running(self.models, recorder), recorder:
                 outputs = batch.run()
                 recorder.in_forward = False
                 self._backward(batch, outputs, 1.0)
-            for weight in parameters:
-                recorder.add_weight_gradient(weight)
-            gradients = early.added_to(sketch(parameters, self.ranks.device))
-            missing = {index for index, weight in enumerate(parameters) if weight.grad is None} - early.rows.keys()
+            gradients, missing = sketches.rows(), sketches.missing()
             broken = recorder.stats.add(is_broken(outputs, self.ranks.device))
             spoilt = recorder.stats.add(~gradients.square().sum().isfinite())
             nonzero = recorder.stats.add(gradients.any())
@@ -299,10 +308,13 @@ class Prober:
             loss=sum(losses) / len(losses),
         )
 
-    def _paging(self, offload: bool = False) -> contextlib.AbstractContextManager[None]:
-        """For an fp32 pass on a full device."""
+    @contextlib.contextmanager
+    def _quietly_in_fp32(self, batch: Batch, offload: bool = False) -> Iterator[Sketches]:
+        """On a full device, such a pass pages what it does not need."""
         can_page = not (self.models.backend.moves_weights or lacking(Feature.RECORDS))
-        return Paging().running() if (offload or self.fallbacks.offload) and can_page else _NOTHING
+        paging = Paging().running() if (offload or self.fallbacks.offload) and can_page else _NOTHING
+        with paging, self._quietly(batch, in_fp32=True) as sketches, self.in_fp32():
+            yield sketches
 
     def _traced(
         self,
@@ -340,17 +352,22 @@ class Prober:
         return list(dict.fromkeys(site for found in self.ranks.gather(sites) for site in found))
 
     @contextlib.contextmanager
-    def _quietly(self, batch: Batch, own_noise: bool = False, is_timed: bool = False) -> Iterator[None]:
+    def _quietly(
+        self, batch: Batch, own_noise: bool = False, is_timed: bool = False, in_fp32: bool = False
+    ) -> Iterator[Sketches]:
         """Nothing that `batch` does in here reaches the run, or compiles. An exception leaves it on every rank."""
         with contextlib.ExitStack() as stack:
             stack.push(self._after_pass)
             stack.enter_context(failing_together(self.ranks))
-            stack.enter_context(self.models.backend.replaying())
+            stack.enter_context(self.models.backend.measuring())
             stack.enter_context(
                 self.snapshots.undone() if is_timed else self.snapshots.watched(batch.run, batch.trains)
             )
             stack.enter_context(self.gradients.set_aside())
             stack.enter_context(without_hooks(self.gradients.weights))
+            sketches = Sketches(self._trained(batch), self.ranks.device)
+            sketches.are_wanted = not is_timed
+            stack.enter_context(sketches.taking(self.models.backend.shards_gradients, in_fp32))
             stack.enter_context(_NOTHING if own_noise or is_timed else alike_in_any_dtype())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(dense_flex_attention())
@@ -359,7 +376,7 @@ class Prober:
             # Inside a user's autocast block, cast weights would be cached from one pass to the next.
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
-            yield
+            yield sketches
 
     def _after_pass(self, failure: type[BaseException] | None, *details: Any) -> None:
         if failure:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec.backends.shards import local
+from autoprec.backends.shards import gathered, local, shape_of
 from autoprec.core.layers import linear_kind
 from autoprec.core.plan.centred_keys import is_reflected
 from autoprec.core.plan.profile import INPUT, OUTPUT, ModuleProfile, Profile, Range, Site, Work
@@ -113,11 +113,9 @@ class RangeRecorder(InFp32, Tracker):
                 if source is not None and source.grad_fn is not None:
                     source.register_hook(functools.partial(self._on_gradient, call.name, "input_gradient", None))
 
-    def add_weight_gradient(self, weight: torch.Tensor) -> None:
+    def add_weight_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> None:
         with self._aside():
-            tickets = [
-                self.stats.add_extent(one) for one in floats(None if weight.grad is None else local(weight.grad))
-            ]
+            tickets = [self.stats.add_extent(one) for one in floats(local(gradient))]
         self._weight_gradients.setdefault(id(weight), []).extend(tickets)
 
     def profile(self) -> Profile:
@@ -144,8 +142,8 @@ class RangeRecorder(InFp32, Tracker):
             caller=record.caller,
             linear=linear_kind(record.module) is not None,
             leaf=record.leaf,
-            has_16bit_weights=any(w.dtype in HALVES for w in weights),
-            work=Work(**record.work, weights=sum(weight.numel() for weight in weights), trained=trained),
+            has_16bit_weights=any(gathered(w).dtype in HALVES for w in weights),
+            work=Work(**record.work, weights=sum(shape_of(weight).numel() for weight in weights), trained=trained),
             flops=record.flops,
             peaks=peaks,
             nonfinite=frozenset(nonfinite),
@@ -180,7 +178,7 @@ def _has_values(weight: torch.Tensor) -> bool:
 
 def _stored(weight: torch.Tensor) -> torch.Tensor:
     """`functional_call` may have put a transform's tensor in the weight's place."""
-    return local(unwrapped(weight))
+    return local(unwrapped(weight.detach()))
 
 
 class _Marginals:

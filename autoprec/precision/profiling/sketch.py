@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from autoprec.backends.shards import can_replace, local
+from autoprec.backends.shards import gathered, local, unwatched
 from autoprec.core.tensors import HALVES
 from autoprec.weights.formats import LEAST_LARGE
 
@@ -31,36 +31,54 @@ def sketch(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Te
     return rows
 
 
-class EarlySketch:
-    """Folds the gradient of each large 16-bit weight as it arrives, and frees it.
+class Sketches:
+    """The `sketch` of one pass. A gradient that there is no room for is folded as it arrives, and freed."""
 
-    An fp32 pass makes each one in fp32 first. On top of all the others, that would be the run's peak.
-    """
-
-    def __init__(self, parameters: Sequence[torch.Tensor], listener: Callable[[torch.Tensor], None]) -> None:
-        """`listener` gets each such weight while it has its gradient."""
-        self._parameters, self._listener = parameters, listener
+    def __init__(self, parameters: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._parameters, self._device = parameters, device
+        # Gets each weight with its gradient.
+        self.listener: Callable[[torch.Tensor, torch.Tensor], None] = lambda weight, gradient: None
+        # Whether anybody wants the result.
+        self.are_wanted = True
         # By the index of a weight.
-        self.rows: dict[int, torch.Tensor] = {}
+        self._early: dict[int, torch.Tensor] = {}
 
     @contextlib.contextmanager
-    def sketching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for index, weight in enumerate(self._parameters):
-                if weight.dtype in HALVES and weight.numel() >= LEAST_LARGE and can_replace(weight):
-                    hooks.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._add, index)))
+    def taking(self, of_shards: bool, in_fp32: bool) -> Iterator[None]:
+        """Surrounds the pass. That of a backend which shards gradients is left with none to reduce.
+
+        An fp32 pass makes each gradient of a 16-bit weight in fp32 first. With all the others, that would be the peak.
+        """
+        with contextlib.ExitStack() as stack:
+            for index, weight in enumerate(map(gathered, self._parameters)):
+                if of_shards or (in_fp32 and weight.dtype in HALVES and weight.numel() >= LEAST_LARGE):
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._add, index)))
+                # It has no loss scale, and a backend's weight has no other dtype for its gradient.
+                if of_shards and in_fp32 and weight.dtype is torch.float16:
+                    stack.callback(setattr, weight, "grad_dtype", weight.grad_dtype)
+                    weight.grad_dtype = torch.float32
             yield
 
-    def added_to(self, rows: torch.Tensor) -> torch.Tensor:
-        """`rows` is the `sketch` of the gradients that are left."""
-        for index, row in self.rows.items():
+    def rows(self) -> torch.Tensor:
+        """Call it once, while the weights still have the gradients that are left."""
+        for weight in self._parameters:
+            if weight.grad is not None:
+                self.listener(weight, weight.grad)
+        rows = sketch(self._parameters, self._device)
+        for index, row in self._early.items():
             rows[index] += row.to(rows.device)
         return rows
 
+    def missing(self) -> set[int]:
+        """The indices of the weights that have had no gradient."""
+        return {index for index, weight in enumerate(self._parameters) if weight.grad is None} - self._early.keys()
+
     def _add(self, index: int, weight: torch.Tensor) -> None:
-        if weight.grad is not None:
-            self._listener(weight)
-            self.rows[index], weight.grad = self.rows.get(index, 0) + _sketched(weight.grad), None
+        gradient, weight.grad = weight.grad, None
+        if gradient is not None and self.are_wanted:
+            with unwatched():
+                self.listener(self._parameters[index], gradient)
+                self._early[index] = self._early.get(index, 0) + _sketched(gradient)
 
 
 @torch.no_grad()

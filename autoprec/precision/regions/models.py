@@ -15,6 +15,7 @@ from torch import nn
 
 from autoprec.backends.base import Backend
 from autoprec.backends.choice import Wrappers
+from autoprec.backends.shards import shape_of, unwatched
 from autoprec.core import registry
 from autoprec.core.code import Code
 from autoprec.core.layers import linear_kind
@@ -192,8 +193,9 @@ class Models:
         if not self.in_force:
             self.in_force = True
             registry.register(self)
-        for model in self._everyone():
-            self._install(model, briefly)
+        with unwatched():
+            for model in self._everyone():
+                self._install(model, briefly)
 
     def fuse(self, kinds: tuple[str, ...]) -> None:
         if kinds != self.precision.fusions:
@@ -250,7 +252,7 @@ class Models:
     def identity(self) -> ModelId:
         """The same for a model with and without adapters, quantization or a resized vocabulary."""
         widths = {
-            bare(name): getattr(module, "in_features", None) or module.get_parameter("weight").shape[0]
+            bare(name): getattr(module, "in_features", None) or shape_of(module.get_parameter("weight"))[0]
             for name, module in named_modules(self.roots[0]).items()
             if linear_kind(module) and not is_adapter(name)
         }

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.torch_private import has_hooks, is_transformed_or_traced
+from autoprec.backends.deepspeed import stand_ins
 from autoprec.core.guard import this_thread
 from autoprec.core.plan.policy import Policy
 from autoprec.core.registry import REGION
@@ -81,6 +82,8 @@ class Region(Wrapper):
             drops_copies = spec.wide and any(
                 name != "bias" or not spec.precision.is_reference for _, name, _ in swapped
             )
+            # A fused loss asks the head's saved weight whether ZeRO-3 has gathered it, and only the copy can tell.
+            drops_copies &= not (spec.entry_point and stand_ins(self.module) is not None)
             is_norm = spec.wide and fp32_copies.has_half_statistics(self.module)
             with (
                 fp32_copies.saving_originals() if drops_copies else contextlib.nullcontext(),

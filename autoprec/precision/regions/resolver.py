@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.pickles import Pickled, current_region_fields
+from autoprec.backends.shards import gathered, shape_of
 from autoprec.core.layers import is_quantized, linear_kind
 from autoprec.core.plan.policy import Policy
 from autoprec.core.plan.remedies import PRODUCTS, REMEDIES, operand_format
@@ -187,13 +188,13 @@ class _Resolver:
         # Weights in the other 16-bit format would leak it into operations that refuse the mix.
         if kind is None and _dtypes(_slots(module)) & {*HALVES} - {DTYPES[fast]}:
             return Policy.FP32
-        if _for_attention(policy) or outer is fast or any(weight.ndim > 1 for weight in module.parameters()):
+        if _for_attention(policy) or outer is fast or any(len(shape_of(weight)) > 1 for weight in module.parameters()):
             return fast
         return outer
 
 
 def _trains_in_fp16(weight: torch.Tensor) -> bool:
-    return weight.requires_grad and weight.dtype is torch.float16
+    return weight.requires_grad and gathered(weight).dtype is torch.float16
 
 
 def _for_attention(policy: Policy | None) -> Policy | None:
@@ -212,7 +213,7 @@ def _slots(*modules: nn.Module) -> tuple[fp32_copies.Slot, ...]:
 
 
 def _dtypes(slots: Iterable[fp32_copies.Slot]) -> set[torch.dtype]:
-    return {getattr(*slot).dtype for slot in slots}
+    return {gathered(getattr(*slot)).dtype for slot in slots}
 
 
 def _with_base(module: nn.Module) -> list[nn.Module]:
@@ -233,4 +234,4 @@ def _exposed(module: nn.Module) -> tuple[fp32_copies.Slot, ...]:
     # A module often casts its inputs to the dtype of a layer that it reaches through a container.
     layers = (layer for child in module.children() for layer in _layers_in(child))
     children = _slots(*(owner for layer in layers for owner in _with_base(layer)))
-    return own + tuple(slot for slot in children if getattr(*slot).numel() <= _MAX_EXPOSED)
+    return own + tuple(slot for slot in children if shape_of(getattr(*slot)).numel() <= _MAX_EXPOSED)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from autoprec._compat.torch_private import SDPA
+from autoprec.backends.shards import shape_of
 from autoprec.core.plan.policy import Policy
 from autoprec.core.plan.remedies import REMEDIES
 from autoprec.core.tensors import HALVES
@@ -50,7 +51,7 @@ def holds_experts(module: nn.Module) -> bool:
     weights: list[Any] = [*module.parameters(recurse=False)]
     # PEFT adapts such a stack through a parametrization, which moves the weight away.
     weights += [getattr(item, "original", None) for item in getattr(module, "parametrizations", {}).values()]
-    stacks = any(weight is not None and weight.ndim == 3 and min(weight.shape) > 1 for weight in weights)
+    stacks = any(len(shape := shape_of(weight)) == 3 and min(shape) > 1 for weight in weights if weight is not None)
     return stacks and not hasattr(module, "kernel_size")
 
 

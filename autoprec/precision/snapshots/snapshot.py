@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from autoprec.backends.choice import backend_of
+from autoprec.backends.deepspeed import is_bookkeeping
 from autoprec.core import observer
 from autoprec.core.tensors import tensors_in
 from autoprec.core.trees import accelerators_of
@@ -37,7 +38,7 @@ _LARGEST_OUTSIDE = 2**26
 _MOST_GENERATORS = 16
 _SAMPLES = 256
 _PARAMETERS = "_parameters"
-_WRAPPERS = ("torch.nn.parallel", "torch._dynamo")
+_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "deepspeed.runtime.engine")
 
 
 @dataclasses.dataclass
@@ -94,7 +95,7 @@ class Snapshots:
             self._generators |= {generators.identity(generator): generator for generator in found}
             plain = (entry for entry in self._constants if storage_id(entry[2]) is not None)
             self._before_first_pass = [(*entry, entry[2]._version, _sample(entry[2])) for entry in plain]
-            self._first_attributes = [Attributes(module, plain_names(module)) for module in self._modules]
+            self._first_attributes = [Attributes(module, self._plain_names(module)) for module in self._modules]
             return
         for module, slot, tensor, version, sample in self._before_first_pass:
             # A write through `data` gives no new version.
@@ -154,7 +155,7 @@ class Snapshots:
         """What real passes are known to change in modules and other tensors, and the front end's state."""
         saved = [(Attributes(module, one.attributes), one.written) for module, one in self._changing.items()]
         if self._first_attributes and not self._knows_training:
-            saved += [(Attributes(module, plain_names(module)), set()) for module in self._modules]
+            saved += [(Attributes(module, self._plain_names(module)), set()) for module in self._modules]
         copies = [
             (tensor, tensor.detach().clone())
             for attributes, written in saved
@@ -224,14 +225,19 @@ class Snapshots:
                 generators.set_state(generator, state)
             randomness()
             for module, attributes in before.items():
-                self._note_changes(attributes, attributes.restore(vars(module).keys() - names[module]))
+                self._note_changes(attributes, attributes.restore(set(self._names(module)) - names[module]))
             self._note_writes(writes, before.values())
             self._note_draws(writes, [generator for generator, _ in drawn])
             if extra:
                 extra()
 
     def _names(self, module: nn.Module) -> list[str]:
-        return [name for name in vars(module) if not (self._weights_move and name == _PARAMETERS)]
+        return [
+            name for name in vars(module) if not (self._weights_move and (name == _PARAMETERS or is_bookkeeping(name)))
+        ]
+
+    def _plain_names(self, module: nn.Module) -> list[str]:
+        return [name for name in plain_names(module) if not (self._weights_move and is_bookkeeping(name))]
 
     def _of(self, module: nn.Module) -> _Changing:
         return self._changing.setdefault(module, _Changing())

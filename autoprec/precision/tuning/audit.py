@@ -127,6 +127,8 @@ class Audit:
 
     def _rebind(self) -> bool:
         """Give an optimizer that was built too early the weights that train now, if their learning rate is clear."""
+        if self._prober.models.backend.has_engine:
+            return False
         gradients, known = self._prober.gradients, set(self._prober.models.named_parameters().values())
         groups = [group for optimizer in gradients.optimizers for group in optimizer.param_groups]
         # What the optimizers hold in vain: parameters that were since frozen, or replaced.

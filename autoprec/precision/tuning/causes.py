@@ -107,7 +107,7 @@ def broken_weights(models: Models) -> str | None:
         for name, weight in models.every_weight().items()
         # Packed 4-bit weights may be stored under a floating-point dtype.
         if not weight.is_meta and getattr(weight, "quant_state", None) is None
-        for stored in floats(local(weight.detach()))
+        for stored in floats(local(weight).detach())
     }
     ends = to_host([end for weight in weights.values() for end in torch.aminmax(weight)])
     sizes = (abs(low) + abs(high) for low, high in zip(ends[::2], ends[1::2], strict=True))

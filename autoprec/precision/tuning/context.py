@@ -103,7 +103,8 @@ class Context:
         ranks, flags = self.ranks, self.gradients.unscale(again)
         # Ranks may hold different numbers of flags and losses.
         found, loss = (_total(values, ranks.device) for values in (flags, losses))
-        sizes = [self.gradients.size(ranks.device)] if ranks.together and self.scale.is_pushed_down else []
+        has_size = ranks.together and self.scale.is_pushed_down and not self.models.backend.has_engine
+        sizes = [self.gradients.size(ranks.device)] if has_size else []
         own = [self.tuner.diverged, len(losses), *figures]
         shared = [found.new_full((), value) for value in own] if ranks.size > 1 else []
         overflows, total, *values = ranks.mean([found, loss, *sizes, *shared])

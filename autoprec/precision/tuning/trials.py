@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from autoprec.backends.shards import shape_of
 from autoprec.core.clock import has_clock
 from autoprec.core.figures import number, percent
 from autoprec.core.plan.plan import Entry, Estimate, Plan, rounding_reason
@@ -372,7 +373,7 @@ class Trials:
         """Stock checks no gradients in bf16. autoprec reads them, and under a loss scale also writes them."""
         if plan.dtype is not Policy.BF16:
             return 0.0
-        size = sum(weight.numel() for weight in self._prober.gradients.weights if weight.requires_grad)
+        size = sum(shape_of(weight).numel() for weight in self._prober.gradients.weights if weight.requires_grad)
         return self._costs.card.seconds(size * (8 if self._has_scale(plan) else 4))
 
 

@@ -130,7 +130,7 @@ class Tuner:
                 self._record_error(result)
             scale, progress.check_price = fit.scale, check_price(self.plan.estimate, profile, fit.seconds)
         # After warm-up, the scale falls only when a step overflows.
-        if progress.warmup_left or too_low:
+        if progress.warmup_left or too_low or progress.has_just_overflowed:
             self.set_scale(fitting_scale(self.plan, profile, scale, self._planner.headroom))
         return result
 

@@ -59,7 +59,9 @@ class Verifier:
         """Whether the step under way is held against fp32."""
         progress = self._context.progress
         is_scheduled = self._checks_later and 0 < progress.next_check <= progress.steps
-        return bool(progress.warmup_left) or is_scheduled or self._has_lost_scale
+        # An engine's step cannot be recovered, so the cause is looked for before the next.
+        follows_fault = progress.has_just_overflowed and self._context.models.backend.has_engine
+        return bool(progress.warmup_left) or is_scheduled or self._has_lost_scale or follows_fault
 
     @property
     def must_recover(self) -> bool:
@@ -74,7 +76,7 @@ class Verifier:
 
     def needs_repeatable(self, is_first: bool) -> bool:
         """Whether a batch has to be ready to run again. `is_first` if no pass of its step came before."""
-        return self.must_recover or (self.is_measured and is_first)
+        return not self._context.models.backend.has_engine and (self.must_recover or (self.is_measured and is_first))
 
     def is_measured_at_once(self, sizes: Sizes) -> bool:
         """Several ranks learn of each other's sizes only in the step's sync, and then `catch_up`."""
@@ -87,7 +89,12 @@ class Verifier:
 
     def wants(self, key: object, sizes: Sizes | None = None) -> bool:
         """Whether a batch is to be measured. `key` tells the different losses of a step apart."""
-        if sizes and self.is_measured_at_once(sizes):
+        context = self._context
+        if sizes is not None and context.models.backend.has_engine and context.progress.steps_in_doubt:
+            # There is no catching up on such a batch.
+            if self.is_longer(largest(context.ranks.gather(sizes))):
+                return True
+        elif sizes and self.is_measured_at_once(sizes):
             return True
         # Under DDP, only one batch of a step is sure to be on every rank.
         if self._context.models.backend.replicates:
@@ -235,7 +242,8 @@ class Verifier:
         """Those that expect true gradients. No measuring pass runs them, so no check sees what a scale does there."""
         if self._shows_scale and not self._hides_scale:
             return False
-        return any(any(gradient_hooks(weight)) for weight in self._context.gradients.weights)
+        has_engine = self._context.models.backend.has_engine
+        return has_engine or any(any(gradient_hooks(weight)) for weight in self._context.gradients.weights)
 
     @property
     def _monitors_drift(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from autoprec.backends.deepspeed import has_own_gather
 from autoprec.speedups.fusions import cross_entropy, gated, lora, norm, rotary
 
 # `planning.fusions` has the words for each.
@@ -25,6 +26,7 @@ def find(module: nn.Module, kinds: Collection[str], planned: Container[nn.Module
     """The fusion for `module`, unless it would skip a module that is `planned` to have a policy of its own."""
     for kind in kinds:
         if (form := KINDS[kind].find(module)) is not None:
-            is_free = not any(one in planned for one in KINDS[kind].covered(module, form))
+            covered = list(KINDS[kind].covered(module, form))
+            is_free = not any(one in planned or (one is not module and has_own_gather(one)) for one in covered)
             return (kind, form) if is_free else None
     return None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoprec._compat.torch_private import without_autocast
-from autoprec.backends.shards import can_replace
+from autoprec.backends.shards import can_replace, shape_of
 from autoprec.core.tensors import HALVES
 from autoprec.speedups.fusions.probing import by_settings, names_read, operations_of
 
@@ -21,7 +21,7 @@ _DTYPES = (torch.float32, *HALVES)
 def find(module: nn.Module) -> tuple[Any, ...] | None:
     """The names of its weight and its epsilon, what it adds to the weight, and its result's dtype for each pair."""
     weights = [weight for weight in module._parameters.values() if weight is not None]
-    is_candidate = len(weights) == 1 and weights[0].ndim == 1 and not (module._modules or module._buffers)
+    is_candidate = len(weights) == 1 and len(shape_of(weights[0])) == 1 and not (module._modules or module._buffers)
     found: tuple[Any, ...] | None = _probe(module) if is_candidate else None
     return found
 
@@ -32,7 +32,7 @@ def covered(module: nn.Module, form: Any) -> list[nn.Module]:
 
 @by_settings
 def _probe(module: Any) -> tuple[Any, ...] | None:
-    name, size = next((name, len(weight)) for name, weight in module._parameters.items() if weight is not None)
+    name, size = next((name, shape_of(weight)[0]) for name, weight in module._parameters.items() if weight is not None)
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(size, generator=generator, device="cpu", dtype=torch.float32)
     # From rows in which epsilon is all of the denominator to rows in which it is none. Their mean is not zero.
