@@ -57,6 +57,9 @@ class Backend:
         """Why the run cannot go on, if it cannot."""
         return None
 
+    def prepare(self) -> None:
+        """Call on all ranks before a plan is put on the models."""
+
     def before_backward(self) -> None:
         """Have the gradients of this pass arrive in `grad`, where they can be checked or discarded."""
 

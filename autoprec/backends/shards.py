@@ -5,13 +5,22 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from autoprec._compat.torch_private import TorchDispatchMode
 
-GATHERED = "_autoprec_gathered"
+_PLAIN, _IS_PLAIN = "_autoprec_plain", "_autoprec_is_gathered"
+
+
+class _Link(NamedTuple):
+    """A table with weak keys would keep torch from converting the weight. A copy of the weight gets None."""
+
+    plain: torch.Tensor
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
 class _Thread(threading.local):
@@ -41,7 +50,17 @@ def mark_as_gathered(copy: Any, weight: Any) -> None:
 
 def gathered(weight: torch.Tensor) -> torch.Tensor:
     """The tensor that a pass computes with in the place of `weight`, and that its gradient first arrives in."""
-    return getattr(weight, GATHERED, weight)
+    link: _Link | None = getattr(weight, _PLAIN, None)
+    return weight if link is None else link.plain
+
+
+def note_gathered(weight: torch.Tensor, plain: torch.Tensor) -> None:
+    vars(weight)[_PLAIN], vars(plain)[_IS_PLAIN] = _Link(plain), True
+
+
+def is_gathered(weight: Any) -> bool:
+    """Whether its memory is freed between the forward and the backward pass. A copy that is kept would undo that."""
+    return hasattr(weight, _IS_PLAIN) or is_partitioned(weight)
 
 
 def shape_of(weight: torch.Tensor) -> torch.Size:

@@ -110,6 +110,8 @@ class Progress:
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     # Whether the run must do without a loss scale: it did not ask for fp16, and its backward pass has the user's code.
     unscaled: bool = False
+    # Whether the audit has found that gradients reach the optimizer, with no repair that would be needed again.
+    passed_audit: bool = False
 
     @property
     def has_just_overflowed(self) -> bool:

@@ -48,5 +48,13 @@ class Ranks:
         dist.all_reduce(stacked)
         return (stacked / self.size).tolist()
 
+    def largest(self, values: Sequence[float]) -> list[float]:
+        """Of each of the host's `values` over all ranks. Unlike a `gather`, this does not grow with their number."""
+        if self.size == 1:
+            return list(values)
+        stacked = torch.tensor(values, dtype=torch.float32, device=self.device)
+        dist.all_reduce(stacked, dist.ReduceOp.MAX)
+        return stacked.tolist()
+
     def average(self, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor.div_(self.size))

@@ -46,7 +46,9 @@ def tell(reason: str) -> None:
         logger.warning(f"autoprec: this run trains as it is written, without autoprec: {reason}.")
 
 
-def why_unsupported(model: nn.Module, optimizers: Sequence[Any] = ()) -> str | None:
+def why_unsupported(
+    model: nn.Module, optimizers: Sequence[Any] = (), expects_plain_optimizer: bool = False
+) -> str | None:
     """Why `model` cannot be managed, if it cannot. `optimizers` are those that are known to hold it."""
     if reason := lacking(Feature.CORE) or (lacking(Feature.DDP) if Ranks(torch.device("cpu")).size > 1 else None):
         return reason
@@ -61,7 +63,8 @@ def why_unsupported(model: nn.Module, optimizers: Sequence[Any] = ()) -> str | N
     if any(map(_steps_in_backward, weights)):
         return STEPS_IN_BACKWARD
     sharded = {weight.dtype for weight in weights if weight.requires_grad and not can_replace(weight)}
-    may_stay = torch.float16 not in sharded and optimizers and all(map(updates_shards, optimizers))
+    is_served = all(map(updates_shards, optimizers)) if optimizers else expects_plain_optimizer
+    may_stay = torch.float16 not in sharded and is_served
     if not (sharded.isdisjoint(HALVES) or may_stay):
         return "its weights were 16-bit when FSDP sharded them, and cannot be upcast. Convert them to fp32 first"
     return JOINS if any(map(is_joining, parts)) else None

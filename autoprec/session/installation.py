@@ -73,6 +73,7 @@ class Installation:
         context, models, gradients = self._context, self._context.models, self._context.gradients
         if not models.in_force:
             self._patch_process()
+        models.backend.prepare()
         self._follow(models.backend.engine)
         gradients.set_weights(())
         models.assign_roles(gradients.held)

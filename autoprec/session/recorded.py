@@ -59,7 +59,6 @@ class RecordedLoss:
             batch = self._finder.repeatable(batch, guarded=True)
         is_tested = is_tested and self._has_all_ranks()
         with outside_code(), context.models.in_a_pass(), context.models.no_autocast():
-            context.models.backend.before_backward()
             if batch:
                 step.repeatable = Pass(context, batch, is_first=not step.has_passes, is_record=True)
                 step.repeatable.take(loss)

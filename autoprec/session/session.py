@@ -139,7 +139,7 @@ class Session:
             SessionScaler(self, device.type, self._scale, self._scaled),
             Status(context, self._step),
         )
-        self.state = RunState(context, self._installation)
+        self.state = RunState(context, self._installation, self._audit)
         self._finder.on_call, self._models.owner = self._calls.notice, self
         registry.register(self._models)
         if expects_training:
@@ -285,8 +285,6 @@ class Session:
         batch = self._finder.repeatable(verifier.sized(batch), guarded=self._models.is_guarded)
         self._models.restore_regions()
         self._begin_pass()
-        if by_itself:
-            self._models.backend.before_backward()
         if verifier.wants(None, batch.sizes):
             self._finder.dry_run(batch, None, context)
             verifier.verify(batch, None)
@@ -319,7 +317,8 @@ class Session:
         self._audit.check_clipping()
         self._closed = None
         step, has_kept_graph, checked = self._step, False, None
-        self._verifier.before_backward(is_first=not step.has_passes)
+        reads_gradients = step.repeatable is not None or (self._scale.scaling and not scaled)
+        self._verifier.before_backward(not step.has_passes, reads_gradients)
         self._masters.count_pass(is_first=not step.has_passes)
         if step.comes_from_closures(loss):
             self._verifier.after_forward()
@@ -412,6 +411,7 @@ class Session:
                 journal.note("measured", f"{measured}.")
                 journal.save_plan(self.plan)
         progress.count(outcome)
+        progress.passed_audit = self._audit.coverage_is_known and not self._audit.repairs
         if step.leaves_doubt or has_doubtful_scale:
             progress.doubt()
         self._finder.count_step()

@@ -12,6 +12,7 @@ from autoprec.core.plan.policy import Policy
 from autoprec.core.trees import unwrap
 from autoprec.errors import AutoPrecError
 from autoprec.persistence import plan_saving, state
+from autoprec.precision.tuning.audit import Audit
 from autoprec.precision.tuning.context import Context
 from autoprec.session.installation import Installation
 
@@ -21,8 +22,8 @@ Folder = str | os.PathLike[str]
 class RunState:
     """The plan, the loss scale and the run's progress."""
 
-    def __init__(self, context: Context, installation: Installation) -> None:
-        self._context, self._installation = context, installation
+    def __init__(self, context: Context, installation: Installation, audit: Audit) -> None:
+        self._context, self._installation, self._audit = context, installation, audit
 
     def as_dict(self) -> dict[str, Any]:
         context = self._context
@@ -37,6 +38,14 @@ class RunState:
         models, model = self._context.models, unwrap(model)
         if models.in_force and model in models.names:
             plan_saving.save_beside(folder, self._context.tuner.plan, model, models.names[model])
+
+    def has_extra_bits(self, folder: Path) -> bool:
+        """Whether the checkpoint there is that of a run whose trained weights were in 16 bits."""
+        try:
+            plan, _, _ = state.unpack(state.read(folder), self._context.tuner.plan.dtype)
+        except AutoPrecError:
+            return False
+        return any(one.weight is not Policy.FP32 for one in plan.storage)
 
     def resume(self, source: Any, strict: bool = False) -> None:
         """Go on from a checkpoint.
@@ -57,6 +66,8 @@ class RunState:
         self._installation.apply()
         tuner.progress, context.scale.scaling = progress, tuner.plan.needs_scale and not progress.unscaled
         context.scale.load_state_dict(scale)
+        # The audit would have FSDP reduce each batch of a step, which rounds otherwise than the run did.
+        self._audit.coverage_is_known |= progress.passed_audit and context.models.backend.shards_gradients
         self.count_from(progress.steps)
         if not strict:
             context.journal.once("resume", f"resuming after step {progress.steps} with the saved plan.")

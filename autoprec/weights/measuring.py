@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autoprec.backends.shards import local
 from autoprec.core.clock import now
 from autoprec.core.tensors import to_host
 from autoprec.weights.formats import LEAST_LARGE, sample_of
@@ -75,7 +76,8 @@ class Shadows:
 
 def follow_fp32(weights: Sequence[tuple[torch.Tensor, torch.dtype]]) -> Callable[[], Figures]:
     """For fp32 weights, each with the dtype that it has in stock. Call before the update, and the result after it."""
-    picked = [(one, sample_of(one).clone(), dtype) for one, dtype in weights[:: len(weights) // (4 * _TENSORS) + 1]]
+    some = [(local(one.detach()), dtype) for one, dtype in weights[:: len(weights) // (4 * _TENSORS) + 1]]
+    picked = [(one, sample_of(one).clone(), dtype) for one, dtype in some]
     return lambda: Figures(share_kept([(before, sample_of(one), dtype, one.numel()) for one, before, dtype in picked]))
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from autoprec.backends.fsdp2 import upcast_trainable_shards
 from autoprec.backends.shards import can_replace
 from autoprec.core.figures import size
 from autoprec.core.memory import free_memory
@@ -48,6 +49,16 @@ def upcast(reasons: Mapping[Any, str | None], optimizers: Sequence[Optimizer]) -
         for state in (optimizer.state[weight] for optimizer in optimizers if weight in optimizer.state):
             state.update(cast(state, torch.float32))
     saving.forget_unrounded(halves)
+
+
+def upcast_shards(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Before a checkpoint in fp32 is loaded into a model that FSDP2 has sharded."""
+    halves = {weight: weight.dtype for weight in model.parameters() if weight.requires_grad and weight.dtype in HALVES}
+    upcast_trainable_shards(model)
+    for weight, dtype in halves.items():
+        upcast_from[weight] = Upcast(dtype, LOADED)
+        for state in (optimizer.state[weight] for optimizer in optimizers if weight in optimizer.state):
+            state.update(cast(state, torch.float32))
 
 
 def convert(weight: torch.Tensor, values: torch.Tensor) -> None:

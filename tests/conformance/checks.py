@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -10,8 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_like_fp32, same_weights, weights
+from loops import whole
+from support import assert_like_fp32, same_weights
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from autoprec.backends.fsdp2 import is_fully_sharded
 from benchmarks.instruments import HostSyncs, gradient_error, gradients
 from conformance.front_ends import FRONT_ENDS, Job
 from conformance.scenarios import SCENARIOS, WARMUP, Gated
@@ -38,28 +42,50 @@ class Record:
     evaluation: float | None
 
 
-def record(scenario, front_end, folder, resume_from=None):
+def record(scenario, front_end, folder, backend, resume_from=None):
     model, updates, forwards, syncs = Gated(scenario.dropout), [], [], HostSyncs()
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.5)
     model.head.register_forward_pre_hook(lambda *args: forwards.append(1))
 
-    def note(*args):
-        found = {name: gradient.clone() for name, gradient in gradients(model).items()}
-        updates.append(Update(weights(model), found, len(forwards), syncs.count))
+    def note(values, found):
+        updates.append(Update(values, found, len(forwards), syncs.count))
 
-    optimizer.register_step_pre_hook(note)
+    def before_step(stepping, *args):
+        # A distributed checkpoint is read into the state that such a step makes.
+        if not stepping.param_groups[0]["lr"]:
+            return
+        found = {name: whole(weight.grad) for name, weight in model.named_parameters()}
+        note({name: values.to(seen_as).float() for name, values in weights().items()}, found)
+
+    if backend.startswith("zero"):
+        import zero
+
+        watching, weights = zero.watching(model, note), lambda: zero.whole_weights(model)
+    else:
+        watching, seen_as = (
+            register_optimizer_step_pre_hook(before_step),
+            torch.half if backend == "fsdp2" else torch.float,
+        )
+
+        def weights():
+            for module in filter(is_fully_sharded, model.modules()):
+                module.reshard()
+            return {name: whole(weight) for name, weight in model.named_parameters()}
+
     folder.mkdir(parents=True, exist_ok=True)
     config = {"dtype": "fp16", "warmup_steps": WARMUP}
-    job = Job(model, optimizer, scenario.batches, scenario.accumulation, scenario.evaluated, config, folder)
+    job = Job(
+        model, optimizer, scenario.batches, scenario.accumulation, scenario.evaluated, config, folder, backend=backend
+    )
     job.checkpoint_step, job.resume_from = scenario.resume_after, resume_from
-    with syncs:
+    with syncs, watching:
         engine, evaluation = front_end.run(job)
     if dist.is_initialized():
         dist.barrier()
     events = [json.loads(line) for line in (folder / "autoprec_events.jsonl").read_text().splitlines()]
     state = engine.state_dict()
     engine.remove()
-    return Record(updates, weights(model), state, events, evaluation)
+    return Record(updates, weights(), state, events, evaluation)
 
 
 def in_fp32(values):
@@ -68,8 +94,8 @@ def in_fp32(values):
     return model
 
 
-def check(scenario, front_end, folder):
-    found = record(scenario, front_end, folder / "run")
+def check(scenario, front_end, folder, backend="ddp"):
+    found = record(scenario, front_end, folder / "run", backend)
     size = scenario.accumulation * scenario.ranks
     steps = range(1, len(scenario.pattern) // size + 1)
     skipped = scenario.skipped + (() if front_end.repeats else scenario.lost)
@@ -96,13 +122,17 @@ def check(scenario, front_end, folder):
         assert last.forwards - before.forwards == scenario.accumulation
         # A batch that DDP does not sync may need no check of its own.
         spare = front_end.syncs(scenario.accumulation) - (last.syncs - before.syncs)
-        assert progress["steps_in_doubt"] or spare in range(scenario.accumulation if scenario.ranks > 1 else 1)
+        assert (
+            backend != "ddp"
+            or progress["steps_in_doubt"]
+            or spare in range(scenario.accumulation if scenario.ranks > 1 else 1)
+        )
 
     if scenario.evaluation:
         losses = [in_fp32(found.weights)(**batch)["loss"].item() for batch in scenario.evaluated]
         assert found.evaluation == pytest.approx(sum(losses) / len(losses), rel=1e-3)
     if scenario.resume_after:
-        resumed = record(scenario, front_end, folder / "resumed", folder / "run")
+        resumed = record(scenario, front_end, folder / "resumed", backend, folder / "run")
         assert len(resumed.updates) == len(steps) - scenario.resume_after
         assert same_weights(resumed.weights, found.weights)
         assert resumed.state == found.state
@@ -122,13 +152,25 @@ def pairs(ranks):
     ]
 
 
+def on_engines():
+    """Each scenario with each engine. The front ends, and the stages of ZeRO, take turns."""
+    fronts = ["trainer", "accelerate", "own loss", "own step"]
+    return [
+        (name, fronts[(index + shift) % 4], backend)
+        for index, name in enumerate(SCENARIOS)
+        for shift, backend in enumerate(["fsdp2", f"zero{index % 2 + 1}", "zero3"])
+    ]
+
+
 if __name__ == "__main__":
     gc.freeze()
     dist.init_process_group("gloo")
-    for name, front in pairs(2):
-        folder = Path(sys.argv[1], name, front)
+    for name, front, backend in on_engines() if sys.argv[2:] else [(*pair, "ddp") for pair in pairs(2)]:
+        folder = Path(sys.argv[1], name, front, backend)
+        for variable in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
+            os.environ.pop(variable, None)
         try:
-            check(SCENARIOS[name], FRONT_ENDS[front], folder)
+            check(SCENARIOS[name].on(backend), FRONT_ENDS[front], folder, backend)
         except BaseException:
             (folder / "failed").write_text(traceback.format_exc())
             raise

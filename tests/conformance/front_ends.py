@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers as tf
+from accelerate import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
 from cases import rows
 from support import arguments
@@ -37,6 +38,17 @@ class Job:
     resume_from: Path | None = None
     # What the script asks for.
     asks_for: str = "fp16"
+    # On several ranks: "ddp", "fsdp2", or "zero" and a stage.
+    backend: str = "ddp"
+
+    @property
+    def deepspeed(self):
+        if not self.backend.startswith("zero"):
+            return None
+        import zero
+
+        zero.reset()
+        return zero.settings(int(self.backend[-1]), self.asks_for, accumulation=self.accumulation)
 
     def steps(self):
         """This rank's batches for each step that is left, with the step's number."""
@@ -79,7 +91,9 @@ def accelerate_loop(job):
     GradientState._reset_state()
     accelerator = AutoPrecAccelerator(
         mixed_precision=job.asks_for,
-        cpu=True,
+        cpu=not job.deepspeed,
+        deepspeed_plugin=job.deepspeed and DeepSpeedPlugin(hf_ds_config=job.deepspeed, zero3_init_flag=False),
+        fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2) if job.backend == "fsdp2" else None,
         gradient_accumulation_steps=job.accumulation,
         project_dir=job.folder,
         autoprec_plugin=AutoPrecPlugin(job.config),
@@ -108,8 +122,9 @@ class OwnLoss(tf.Trainer):
 
 class OwnStep(tf.Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
-        loss = model.train()(**inputs)["loss"] / self.args.gradient_accumulation_steps
-        self.accelerator.backward(loss)
+        model.train()
+        loss = model(**inputs)["loss"] / self.args.gradient_accumulation_steps
+        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
         return loss.detach()
 
 
@@ -124,10 +139,16 @@ def trainer(kind):
             max_grad_norm=0.0,
             lr_scheduler_type="constant",
             logging_steps=1000,
+            deepspeed=job.deepspeed,
+            **({"fsdp": True, "fsdp_config": {"version": 2}} if job.backend == "fsdp2" else {}),
             **saving,
         )
+        optimizer = {"optimizers": (job.optimizer, None)}
+        if job.backend == "fsdp2":
+            # Trainer refuses one that was made before it has sharded the model.
+            optimizer = {"optimizer_cls_and_kwargs": (type(job.optimizer), job.optimizer.defaults)}
         trainer = with_autoprec(kind)(
-            job.model, args, train_dataset=rows(job.batches), optimizers=(job.optimizer, None), autoprec=job.config
+            job.model, args, train_dataset=rows(job.batches), autoprec=job.config, **optimizer
         )
         trainer.train(job.resume_from and str(job.resume_from / f"checkpoint-{job.checkpoint_step}"))
         return trainer.autoprec, trainer.evaluate(rows(job.evaluated))["eval_loss"] if job.evaluated else None

@@ -65,6 +65,16 @@ class Scenario:
     evaluation: str = ""
     resume_after: int | None = None
     dropout: float = 0.0
+    # The fields that differ under DeepSpeed, where no backward pass can be taken back, even in warm-up.
+    unrecovered: dict = dataclasses.field(default_factory=dict)
+
+    def on(self, backend):
+        """On two ranks. Where it is written for one, the other has only healthy batches."""
+        changes = self.unrecovered if backend.startswith("zero") else {}
+        if self.ranks == 1:
+            patterns = {name: "".join(f".{one}" for one in getattr(self, name)) for name in ("pattern", "evaluation")}
+            changes = {**changes, **patterns, "ranks": 2}
+        return dataclasses.replace(self, **changes)
 
     @property
     def batches(self):
@@ -79,12 +89,16 @@ SCENARIOS = {
     "healthy": Scenario("....."),
     "forward overflow early": Scenario("F...."),
     "forward overflow late": Scenario("...F.F..", events=(("plan_change", 4),)),
-    "backward overflow early": Scenario(".B....", events=(("scale", 3),)),
+    "backward overflow early": Scenario(".B....", events=(("scale", 3),), unrecovered={"events": ()}),
     "backward overflow late": Scenario("...B...", events=(("scale", 4),), lost=(4,)),
-    "a lasting backward overflow": Scenario("...BBBBB", events=(("scale", 4), ("scale", 5)), lost=(4,)),
+    "a lasting backward overflow": Scenario(
+        "...BBBBB", events=(("scale", 4), ("scale", 5)), lost=(4,), unrecovered={"events": (("scale", 4),)}
+    ),
     "forward and then backward overflow": Scenario("...X...", events=(("plan_change", 4), ("scale", 4)), lost=(4,)),
     "accumulation with a backward overflow": Scenario("..........B.......", 3, events=(("scale", 4),), lost=(4,)),
-    "accumulation with a backward overflow in warm-up": Scenario("..B.........", 3, events=(("scale", 1),)),
+    "accumulation with a backward overflow in warm-up": Scenario(
+        "..B.........", 3, events=(("scale", 1),), unrecovered={"lost": (1,)}
+    ),
     "bad batch early": Scenario("N.....", events=(("bad_batch", 1),), skipped=(1,)),
     "bad batch late": Scenario("...N..", events=(("bad_batch", 4),), skipped=(4,)),
     "accumulation": Scenario("." * 15, 3),

@@ -27,9 +27,26 @@ def two_ranks(tmp_path_factory):
     return folder, python(checks.__file__, folder, ranks=2)
 
 
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    pytest.importorskip("deepspeed")
+    folder = tmp_path_factory.mktemp("engines")
+    return folder, python(checks.__file__, folder, "engines", ranks=2)
+
+
+def assert_passed(results, *path):
+    folder, process = results[0].joinpath(*path), results[1]
+    failure = folder / "failed"
+    assert (folder / "passed").exists(), failure.read_text() if failure.exists() else process.stderr[-3000:]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("scenario", "front_end"), checks.pairs(ranks=2))
 def test_on_two_ranks(scenario, front_end, two_ranks):
-    folder, process = two_ranks[0] / scenario / front_end, two_ranks[1]
-    failure = folder / "failed"
-    assert (folder / "passed").exists(), failure.read_text() if failure.exists() else process.stderr[-3000:]
+    assert_passed(two_ranks, scenario, front_end, "ddp")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scenario", "front_end", "backend"), checks.on_engines())
+def test_under_fsdp2_and_deepspeed(scenario, front_end, backend, engines):
+    assert_passed(engines, scenario, front_end, backend)

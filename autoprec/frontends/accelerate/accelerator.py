@@ -20,7 +20,8 @@ from autoprec.core.trees import unwrap
 from autoprec.errors import AutoPrecError
 from autoprec.frontends import unmanaged
 from autoprec.frontends.accelerate.checkpoints import SavedStates
-from autoprec.frontends.accelerate.managed import ManagedAccelerator, shard_on_cpu, why_unsupported_on
+from autoprec.frontends.accelerate.managed import ManagedAccelerator, why_unsupported_on
+from autoprec.frontends.accelerate.sharding import shard_on_cpu
 from autoprec.frontends.pytorch import AutoPrec, engine_over
 from autoprec.session.session import Session
 
@@ -140,6 +141,8 @@ class AutoPrecAccelerator(ManagedAccelerator):
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         session, input_dir = self._session, self._autoprec_states.choose(input_dir)
+        if input_dir is not None and Path(input_dir).is_dir():
+            self.before_loading(Path(input_dir))
         session.start(training=True, audit=True)
         hook = self.register_load_state_pre_hook(lambda models, folder: session.state.resume(Path(folder)))
         try:
@@ -202,7 +205,8 @@ class AutoPrecAccelerator(ManagedAccelerator):
         if torch.is_grad_enabled() and module in self._autoprec_models:
             status = self._session.status
             is_first_pass = not (status.tally.steps or status.has_passes)
-            if unsupported := (is_first_pass or is_joining(module)) and unmanaged.why_unsupported(module):
+            is_unknown = is_first_pass or is_joining(module)
+            if unsupported := is_unknown and unmanaged.why_unsupported(module, status.optimizers):
                 self.stand_aside(unsupported, self._autoprec_models)
                 return plain()
         return checked()

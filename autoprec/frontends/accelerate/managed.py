@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from accelerate.state import PartialState
+from accelerate import Accelerator
 from accelerate.utils import DistributedType, convert_outputs_to_fp32, get_mixed_precision_context_manager
 from torch import nn
 
@@ -19,9 +19,13 @@ from autoprec._compat.patching import patched
 from autoprec.backends.deepspeed import format_in
 from autoprec.core import registry
 from autoprec.core.config import AutoPrecConfig
+from autoprec.core.plan.policy import Policy
 from autoprec.core.trees import unwrap
 from autoprec.frontends import unmanaged
+from autoprec.frontends.accelerate import sharding
 from autoprec.session.session import Exported, Session, upcast_early
+from autoprec.weights.optimizers import unwrapped, updates_shards
+from autoprec.weights.upcasting import upcast_shards
 
 # Stock upcasts them too, under mixed precision.
 _SHARDED_IN_FP32 = "accelerate shards its weights in fp32"
@@ -60,10 +64,14 @@ class ManagedAccelerator(Accelerator):
     _stock: tuple[bool, Any] | None = None
     # Why it works as a stock one does, if it does. Empty if that needs no word.
     _unsupported: str | None = None
+    # Whether the optimizer that a Trainer is yet to make can update a shard by itself.
+    expects_plain_optimizer = False
+    # The models whose shards it has left in bf16.
+    _autoprec_shards: tuple[weakref.ref[nn.Module], ...] = ()
 
     def __reduce__(self) -> Any:
         # A copy belongs to no run.
-        own = ("_session", "_stock", "_unsupported", "_autoprec")
+        own = ("_session", "_stock", "_unsupported", "_autoprec", "expects_plain")
         state = {name: value for name, value in vars(self).items() if not name.startswith(own)}
         stock = next(cls for cls in type(self).__mro__ if not issubclass(cls, ManagedAccelerator))
         native_amp, scaler = self._stock or (self.native_amp, self.scaler)
@@ -83,9 +91,6 @@ class ManagedAccelerator(Accelerator):
                 config, self.device, folder, False, snapshot, expects_training=True, exported="plain"
             )
             return
-        if (plugin := getattr(self.state, "fsdp_plugin", None)) is not None:
-            # FSDP's policy would round the weights before an fp32 region sees them.
-            plugin.mixed_precision_policy = None
         if self._stock is None:
             self._stock = self.native_amp, self.scaler
             # Made now, since a script may have reset accelerate's state by the time that this is needed.
@@ -94,6 +99,8 @@ class ManagedAccelerator(Accelerator):
         exported: Exported = "plain" if self.mixed_precision == "no" else "autocast"
         self._session = Session(config, self.device, folder, True, snapshot, expects_training=True, exported=exported)
         self.native_amp, self.scaler = True, self._session.scaler
+        if (plugin := getattr(self.state, "fsdp_plugin", None)) is not None:
+            sharding.set_policy(plugin, self._session.plan.dtype, self.mixed_precision)
         if self.scaler_handler is not None:
             handler = self.scaler_handler
             scale = self._session.plan.loss_scale or handler.init_scale
@@ -145,10 +152,28 @@ class ManagedAccelerator(Accelerator):
         with contextlib.ExitStack() as stack:
             for model in (one for one in args if isinstance(one, nn.Module)):
                 shards = self.distributed_type == DistributedType.FSDP and self.is_fsdp2
-                upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * shards)
+                stays = shards and self._can_shard_in_bf16(model, optimizers)
+                upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * (shards and not stays))
                 if shards:
-                    stack.enter_context(_ties_kept(model))
+                    stack.enter_context(sharding.sharding(self, model, stays))
+                if stays:
+                    self._autoprec_shards = (*self._autoprec_shards, weakref.ref(model))
             return super().prepare(*args, **kwargs)
+
+    def _can_shard_in_bf16(self, model: nn.Module, optimizers: list[Any]) -> bool:
+        is_served = (
+            all(updates_shards(unwrapped(one)) for one in optimizers) if optimizers else self.expects_plain_optimizer
+        )
+        is_bf16 = self._session.plan.dtype is Policy.BF16
+        return is_served and is_bf16 and sharding.can_stay_in_bf16(model, self._session.config)
+
+    def before_loading(self, folder: Path) -> None:
+        """A checkpoint of stock's, or of a run that had its shards in fp32, goes on in fp32."""
+        models = [model for reference in self._autoprec_shards if (model := reference()) is not None]
+        if models and not self._session.state.has_extra_bits(folder):
+            self._autoprec_shards = ()
+            for model in models:
+                upcast_shards(model, self._session.status.optimizers)
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **kwargs: Any) -> Any:
         """Without its fp32 wrapper a model is plain, as in stock. A Trainer's next step puts the plan back."""
@@ -166,50 +191,9 @@ class ManagedAccelerator(Accelerator):
         # A loop that did not ask for fp16 expects no scale on its gradients.
         self._session.backward(loss / self.gradient_accumulation_steps, self.mixed_precision == "fp16", **kwargs)
 
-    @contextlib.contextmanager
-    def no_sync(self, model: nn.Module) -> Iterator[None]:
-        # FSDP would keep a trial's gradients where they cannot be discarded.
-        with contextlib.nullcontext() if self.is_fsdp2 else super().no_sync(model):
-            yield
-
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if not self.has_engine:
             self.scaler.unscale_()
 
     def autocast(self, autocast_handler: Any = None) -> contextlib.AbstractContextManager[None]:
         return self._session.computing(None if self.has_engine else getattr(autocast_handler, "enabled", True))
-
-
-@contextlib.contextmanager
-def _ties_kept(model: nn.Module) -> Iterator[None]:
-    """accelerate shards the input embedding apart, which unties the copies in an encoder and a decoder.
-
-    Where it finds no embeddings, they all fall to the root's group and stay one parameter.
-    """
-    getters = ("get_input_embeddings", "get_output_embeddings")
-    ends = [getattr(model, name, lambda: None)() for name in getters]
-    table = getattr(ends[0], "weight", None)
-    holders = [module for module in model.modules() if table is not None and module._parameters.get("weight") is table]
-    hidden = getters if any(module not in ends for module in holders) else ()
-    vars(model).update({name: lambda: None for name in hidden})
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del vars(model)[name]
-
-
-def shard_on_cpu(accelerator: Accelerator, plugin: Any) -> bool:
-    """accelerate drops an FSDP plugin on a CPU, where FSDP2 itself runs. Put it back, and say if it did."""
-    if plugin is None and is_set("ACCELERATE_USE_FSDP"):
-        plugin = FullyShardedDataParallelPlugin()
-    on_cpus = accelerator.device.type == "cpu" and accelerator.num_processes > 1
-    if plugin is None or not on_cpus or getattr(accelerator.state, "fsdp_plugin", None) is not None:
-        return False
-    PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP
-    accelerator.state.fsdp_plugin = plugin
-    return True
-
-
-def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

@@ -66,10 +66,11 @@ class CheckpointMixin(TrainerPart):
         else:
             super()._load_best_model()
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        self.accelerator.before_loading(Path(resume_from_checkpoint))
         # fp32 master weights would be rounded on their way into 16-bit parameters.
         self._bound_session().start(training=True)
-        super()._load_from_checkpoint(*args, **kwargs)
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         # On several CPU processes, transformers 5.17 asks torch.load for "cpu:0", which it refuses.

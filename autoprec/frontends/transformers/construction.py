@@ -12,6 +12,9 @@ from torch import nn
 from autoprec._compat.features import Feature, lacking
 from autoprec.core.journal import logger
 from autoprec.frontends import unmanaged
+from autoprec.frontends.transformers.steps import is_users
+
+_PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
 def why_unsupported(args: Any) -> str | None:
@@ -20,6 +23,12 @@ def why_unsupported(args: Any) -> str | None:
         return unmanaged.foreign("FSDP1")
     optimizer = str(getattr(args.optim, "value", args.optim))
     return unmanaged.STEPS_IN_BACKWARD if "lomo" in optimizer or "layerwise" in optimizer else lacking(Feature.TRAINER)
+
+
+def makes_plain_optimizer(trainer: Any) -> bool:
+    """Whether it will be one of torch's that work element by element."""
+    is_stock = not is_users(trainer, "create_optimizer") and getattr(trainer, "optimizer_cls_and_kwargs", None) is None
+    return is_stock and getattr(trainer.args.optim, "value", None) in _PLAIN_OPTIMIZERS
 
 
 def tell_of_one_gpu(args: Any, trainer: Any) -> None:

@@ -30,7 +30,7 @@ class TrainingSteps:
         self._trainer, self._session, self._step = trainer, session, trainer.training_step
         self._started = False
         # Otherwise only `compute_loss` is, since the rest of a step may generate, as GRPO's does.
-        self._records_whole_step = _is_users(trainer, "training_step")
+        self._records_whole_step = is_users(trainer, "training_step")
         self._records = runs_user_code(trainer, "training_step")
 
     def __call__(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -73,10 +73,10 @@ def runs_user_code(trainer: Any, step: str) -> bool:
     added = {name for cls in libraries if not issubclass(Trainer, cls) for name in vars(cls)} - set(dir(Trainer))
     function = getattr(trainer, "compute_loss_func", None)
     is_own_function = function is not None and not str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
-    return is_own_function or any(_is_users(trainer, name) for name in (step, "compute_loss", *added))
+    return is_own_function or any(is_users(trainer, name) for name in (step, "compute_loss", *added))
 
 
-def _is_users(trainer: Any, name: str) -> bool:
+def is_users(trainer: Any, name: str) -> bool:
     on_class = ((cls.__module__, vars(cls).get(name)) for cls in type(trainer).__mro__)
     on_instance = getattr(vars(trainer).get(name), "__module__", ""), vars(trainer).get(name)
     return any(callable(found) and not str(home).startswith(_LIBRARIES) for home, found in (on_instance, *on_class))

@@ -17,7 +17,8 @@ from autoprec.core.tensors import copied
 from autoprec.core.trees import unwrap
 from autoprec.errors import AutoPrecError
 from autoprec.frontends import unmanaged
-from autoprec.frontends.accelerate.managed import ManagedAccelerator, shard_on_cpu, why_unsupported_on
+from autoprec.frontends.accelerate.managed import ManagedAccelerator, why_unsupported_on
+from autoprec.frontends.accelerate.sharding import shard_on_cpu
 from autoprec.frontends.pytorch import AutoPrec, engine_over
 from autoprec.frontends.transformers import construction
 from autoprec.frontends.transformers.checkpoints import CheckpointMixin
@@ -111,7 +112,8 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         return SerialDataParallel(model, self.args.n_gpu) if type(wrapped) is nn.DataParallel else wrapped
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if unsupported := unmanaged.why_unsupported(self.model):
+        is_plain = self.accelerator.expects_plain_optimizer = construction.makes_plain_optimizer(self)
+        if unsupported := unmanaged.why_unsupported(self.model, expects_plain_optimizer=is_plain):
             self._stand_aside(unsupported)
             registry.leave_alone(self.model)
             return super()._inner_training_loop(*args, **kwargs)
@@ -135,6 +137,8 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         session, settings = self._bound_session(), self.args
         if not self.is_in_train:
+            # This may be what shards the model.
+            self.accelerator.expects_plain_optimizer = construction.makes_plain_optimizer(self)
             session.start(training=False)
         # These would cast the model for good, and round its master weights. The plan runs it in 16 bits.
         with (

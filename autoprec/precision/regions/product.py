@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from autoprec._compat.torch_private import is_batch_of_gradients, is_transformed
+from autoprec.backends.shards import is_gathered
 from autoprec.core.tensors import with_values
 from autoprec.precision.regions.kernels import mm_fp32
 
@@ -44,11 +45,11 @@ def product(
             # The kernels below have no rule for a batch of gradients or for tangents.
             exact = F.linear(inputs.float(), _matrix(matrix, load).float(), None if bias is None else bias.float())
             return exact if how.fp32_result else exact.to(how.operands)
-        link = None
+        link, is_shard = None, not compiling and matrix is not None and any(map(is_gathered, (matrix, matrix._base)))
         if not compiling and torch.is_grad_enabled() and inputs.requires_grad and _is_trained(matrix):
             # A second derivative needs a way back to `inputs`. This is one that does not keep them in memory.
             link = with_values(inputs, inputs.new_empty(()).expand(inputs.shape))
-        output: torch.Tensor = _Product.apply(inputs, matrix, bias, _Extras(how, load, link))
+        output: torch.Tensor = _Product.apply(inputs, matrix, bias, _Extras(how, load, link, is_shard))
         return output
 
 
@@ -59,6 +60,7 @@ class _Extras:
     how: Arithmetic
     load: Load | None
     link: torch.Tensor | None
+    is_gathered: bool
 
 
 class _Operand(NamedTuple):
@@ -78,7 +80,7 @@ class _Product(torch.autograd.Function):
         matrix, trained = _matrix(weight, extras.load), ctx.needs_input_grad[1]
         left, right = _operand(inputs, how), _operand(matrix, how)
         # Backward converts a frozen weight again. Keeping the copies would hold the model twice.
-        kept = (left.values, left.unit, right.values) if trained else (None, None, None)
+        kept = (left.values, left.unit, None if extras.is_gathered else right.values) if trained else (None, None, None)
         ctx.save_for_backward(weight, right.unit, *kept)
         ctx.how, ctx.load, ctx.link = how, extras.load, extras.link
         ctx.fp32_inputs = inputs.dtype is torch.float32

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autoprec._compat.pickles import Pickled, current_region_fields
-from autoprec.backends.shards import gathered, shape_of
+from autoprec.backends.shards import gathered, is_gathered, shape_of
 from autoprec.core.layers import is_quantized, linear_kind
 from autoprec.core.plan.policy import Policy
 from autoprec.core.plan.remedies import PRODUCTS, REMEDIES, operand_format
@@ -166,10 +166,13 @@ class _Resolver:
         if kind is None or policy in PRODUCTS:
             return kind is not None
         if not is_quantized(module):
-            # Autocast would keep a converted copy of each such weight until backward, which stock did not.
-            replaced = self.precision.requested
-            in_fast_format = policy is self.precision.fast and policy is not Policy.FP32
-            return in_fast_format and replaced is not None and module.weight.dtype is DTYPES[replaced]
+            # Autocast would keep a converted copy of each such weight until backward, which stock did not, and
+            # which would undo FSDP's sharding.
+            if policy is not self.precision.fast or policy is Policy.FP32:
+                return False
+            replaced, weight = self.precision.requested, gathered(module.weight)
+            is_cast_shard = is_gathered(weight) and weight.dtype is not DTYPES[policy]
+            return is_cast_shard or (replaced is not None and weight.dtype is DTYPES[replaced])
         return (
             module in self.policies
             or policy is Policy.FP32

@@ -11,6 +11,7 @@ import torch
 from autoprec.backends.shards import local
 from autoprec.core.code import Code
 from autoprec.core.journal import logger
+from autoprec.core.layers import is_quantized
 from autoprec.core.own_errors import is_own, raise_if_own
 from autoprec.core.tensors import floats, to_host
 from autoprec.core.wrapper import class_forward
@@ -102,11 +103,12 @@ def without_labels(inputs: Mapping[str, Any]) -> str | None:
 
 
 def broken_weights(models: Models) -> str | None:
+    # Packed 4-bit weights may be stored under a floating-point dtype.
+    packed = {id(module.weight) for module in models.every_module().values() if is_quantized(module)}
     weights = {
         name: stored
         for name, weight in models.every_weight().items()
-        # Packed 4-bit weights may be stored under a floating-point dtype.
-        if not weight.is_meta and getattr(weight, "quant_state", None) is None
+        if not weight.is_meta and id(weight) not in packed
         for stored in floats(local(weight).detach())
     }
     ends = to_host([end for weight in weights.values() for end in torch.aminmax(weight)])

@@ -49,6 +49,8 @@ class Verifier:
         self._has_lost_scale = False
         # And whether a pass may have gone backward since.
         self.has_just_lost_scale = False
+        # Whether FSDP may have gradients of this step that it has not reduced, and that a replay would upset.
+        self._may_hold_gradients = False
         # What the checked sizes go back to once this step is over.
         self._sizes_to_restore: Sizes | None = None
         # The kinds of module that closures are known to call, and those modules.
@@ -61,13 +63,15 @@ class Verifier:
         is_scheduled = self._checks_later and 0 < progress.next_check <= progress.steps
         # An engine's step cannot be recovered, so the cause is looked for before the next.
         follows_fault = progress.has_just_overflowed and self._context.models.backend.has_engine
-        return bool(progress.warmup_left) or is_scheduled or self._has_lost_scale or follows_fault
+        is_due = bool(progress.warmup_left) or is_scheduled or self._has_lost_scale or follows_fault
+        return is_due and not self._may_hold_gradients
 
     @property
     def must_recover(self) -> bool:
         """Whether each batch of the step under way has to be repeatable, so that a failure does not cost the step."""
         progress = self._context.progress
-        return bool(progress.steps_in_doubt or (progress.warmup_left and self._context.tuner.plan.fast is Policy.FP16))
+        is_unproven = progress.warmup_left and self._context.tuner.plan.fast is Policy.FP16
+        return bool(progress.steps_in_doubt or is_unproven) and not self._may_hold_gradients
 
     @property
     def is_measured(self) -> bool:
@@ -158,13 +162,19 @@ class Verifier:
         """Until the result is closed."""
         return self._backward_code.detect() if self._hides_scale else contextlib.ExitStack()
 
-    def before_backward(self, is_first: bool) -> None:
+    def before_backward(self, is_first: bool, reads_gradients: bool = False) -> None:
         """Give up a loss scale that the user's code would see. Only a step's first pass is sure to be on all ranks.
 
-        A run that has asked for fp16 spares them that exchange, and leaves a new hook to `catch_up`.
+        A run that has asked for fp16 spares them that exchange, and leaves a new hook to `catch_up`. Unless the caller
+        `reads_gradients`, a steady step leaves it to the script when they are reduced.
         """
         if self._context.scale.scaling and ((is_first and self._hides_scale) or self._context.ranks.size == 1):
             self._check_for_backward_code()
+        backend = self._context.models.backend
+        if reads_gradients or self.is_measured or self._context.ranks.size == 1:
+            backend.before_backward()
+        else:
+            self._may_hold_gradients = backend.shards_gradients and not backend.has_engine
 
     def found_zero(self, key: object) -> bool:
         """Whether the batch that was last measured has no gradient in fp32."""
@@ -223,6 +233,7 @@ class Verifier:
             # A batch that told nothing is tried again soon. A run that starts from a saved plan has no check behind it.
             progress.next_check = progress.steps + (schedule.DRIFT_EVERY if results else self._usual_interval)
         self._read_drift(loss)
+        self._may_hold_gradients = False
         return max((r.error for r in results if r.error is not None and not r.unverified), default=None)
 
     @property
@@ -280,13 +291,13 @@ class Verifier:
         context = self._context
         if self._hides_scale or not (self._shows_scale or context.progress.unscaled):
             exists = self._has_weight_hooks or (self._hides_scale and self._backward_code.exists(context.models.names))
-            if any(context.ranks.gather(exists)):
+            if context.ranks.largest([exists])[0]:
                 self._has_lost_scale = self.has_just_lost_scale = context.scale.scaling
                 context.tuner.give_up_scale()
 
     def _verify(self, batch: Batch, caveat: str | None) -> Verification | None:
         prober, tuner = self._context.prober, self._context.tuner
-        if prober.ranks.size > 1 and not tuner.progress.warmup_left:
+        if prober.ranks.size > 1:
             tuner.join(prober)
         try:
             reference = prober.reference(batch)
@@ -359,8 +370,9 @@ class Verifier:
         drift.close()
         progress, ranks = self._context.progress, self._context.ranks
         limit = schedule.alarming_growth(self._context.tuner.action_threshold, progress.last_error)
-        changes, sunk = zip(*ranks.gather(drift.read(self._context.scale.get_scale(), progress.offset)), strict=True)
+        change, has_sunk = drift.read(self._context.scale.get_scale(), progress.offset)
+        change, has_gradient = ranks.largest([change, not has_sunk])
         # A loss of zero has no gradient to lose, as when all rewards tie.
-        underflow = self._context.tuner.plan.needs_scale and loss != 0 and all(sunk)
-        if underflow or max(changes) > limit:
+        underflow = self._context.tuner.plan.needs_scale and loss != 0 and not has_gradient
+        if underflow or change > limit:
             progress.next_check = progress.steps + 1
