@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autoprec.core.plan.names import role
 from autoprec.core.plan.plan import Entry, Plan, rounding_reason
-from autoprec.core.plan.policy import GROSS_ERROR, Policy, width
+from autoprec.core.plan.policy import Policy, width
 from autoprec.core.plan.profile import Profile
 from autoprec.core.plan.remedies import REMEDIES, operand_format, rounds_result
-from autoprec.precision.planning.budget import MAX_CHEAP_SLOWDOWN
 
 # Rounding variance, against fp16's. bf16 has three bits less, so its error is 8 times as large.
 _VARIANCE = {Policy.BF16: 64.0, Policy.FP16: 1.0, Policy.FP32: 0.0}
@@ -75,8 +74,6 @@ class Search:
         self._plan, self._profile, self._measure, self._cost = plan, profile, measure, cost
         self._trials_left = max_trials
         self._error = math.inf
-        # Moves that cost no more than this between them are not thinned out.
-        self._free = 0.0
         self._known: dict[tuple[_Move, ...], float] = {}
 
     def run(self, error: float, tolerance: float, max_slowdown: float = math.inf) -> tuple[Plan, float]:
@@ -85,8 +82,6 @@ class Search:
         `error` is that of the plan as it stands. The moves may add at most the share `max_slowdown` to a step's time.
         """
         self._error = self._known[()] = error
-        # An error that large varies much from batch to batch, and a margin that is nearly free is worth keeping.
-        self._free = MAX_CHEAP_SLOWDOWN if error > GROSS_ERROR else 0.0
         moves, target = self._candidates(tolerance, max_slowdown)
         moves, best = self._shortest_prefix(moves, target, tolerance * _THIN_MARGIN)
         if best > target:
@@ -127,7 +122,7 @@ class Search:
             # Start small: most models need little.
             aim = max(3 * spent[failing], _FIRST_TRY) if self._trials_left > 1 or passing <= len(moves) else math.inf
             if passing <= len(moves):
-                if spent[passing] - spent[failing] < _WORTH_A_TRIAL or spent[passing] <= self._free:
+                if spent[passing] - spent[failing] < _WORTH_A_TRIAL:
                     break
                 aim = min(aim, (spent[failing] + spent[passing]) / 2)
             count = min(max(bisect.bisect(spent, aim) - 1, failing + 1), passing - 1)
@@ -152,9 +147,7 @@ class Search:
             if self._with(fewer).policies == self._with(moves).policies:
                 continue
             accepted = max(target, limit) if costs[group] >= _WORTH_MARGIN else target
-            is_free = sum(move.cost for move in moves) <= self._free
-            accepted = min(accepted, error * _NEAR) if is_free else accepted
-            worth_a_trial = (costs[group] > _WORTH_A_TRIAL and not is_free) or group in quadratic
+            worth_a_trial = costs[group] > _WORTH_A_TRIAL or group in quadratic
             if self._trials_left and worth_a_trial and (found := self._try(fewer)) <= accepted:
                 moves, error = fewer, found
         return moves, error

@@ -78,8 +78,7 @@ class Accuracy:
         if found.error > tolerance and action is Action.CHEAP_SEARCH_ELSE_FP32_STEP:
             self._store_unconfirmed("whole", error)
             self.is_unconfirmed = True
-            # The next batch's search goes on from whatever cheap remedy has helped.
-            return found
+            return fit
         progress.out_of_reach = found.error if found.error > tolerance else 0.0
         if progress.out_of_reach and not progress.warmup_left:
             announcements.warn_inexact(self.journal, found.error, self.config)
