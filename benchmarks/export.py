@@ -145,7 +145,7 @@ def table(results: Sequence[Result]) -> str:
 def pretrained(name: str, rows: int = 10) -> list[dict[str, float]]:
     """The figures of a seq2seq model as published and as exported, from a process without autoprec."""
     with tempfile.TemporaryDirectory() as folder:
-        print(run_export(name, Path(folder), None, overwrite=False), file=sys.stderr)
+        print(run_export(name, Path(folder), None, overwrite=False, seconds=60), file=sys.stderr)
         command = [sys.executable, "-m", "benchmarks.plain_half", str(rows), name, folder]
         printed = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True)
     return [json.loads(line) for line in printed.stdout.splitlines()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import sys
 from pathlib import Path
@@ -18,11 +17,11 @@ from autoprec.core.tensors import DTYPES, HALVES, cast
 from autoprec.errors import AutoPrecError, name_some
 from autoprec.tools.export.exporter import save_model
 from autoprec.tools.export.folder import check_folder, draft_of
-from autoprec.tools.export.job import save_preprocessing, share_padding
+from autoprec.tools.export.job import save_preprocessing, share_padding, with_end_token
 from autoprec.tools.inspection.batches import Keywords
 from autoprec.tools.inspection.inference import answers
 from autoprec.tools.inspection.kinds import find_inputs
-from autoprec.tools.inspection.loading import CPU, check_memory, count_weights, merged, unpack
+from autoprec.tools.inspection.loading import CPU, check_memory, count_weights, fit_vocabulary, merged, unpack
 from autoprec.tools.inspection.sample import rows_of
 from autoprec.tools.inspection.source import Source, find_source
 from autoprec.tools.inspection.text import BUILT_IN
@@ -70,7 +69,7 @@ def run_merge(
     with draft_of(out) as draft, explained(f"cannot merge {name}"):
         batches = _prepare_inputs(source, draft)
         references = _references(*load(), batches) if batches else None
-        save_model(_merged_without_bias(*load()), draft)
+        save_model(with_end_token(_merged_without_bias(*load()), draft), draft)
         if references:
             gc.collect()
             result = getattr(transformers, model_class).from_pretrained(draft, dtype=stored, use_kernels=False)
@@ -104,7 +103,7 @@ def _base_options(source: Source, trained_over: str | None, dtype: torch.dtype) 
         return {"device_map": {"": CPU}}, f"the dequantized weights of {name}"
     section = _QUANTIZATIONS[trained_over] if trained_over else source.quantization_in_recipe
     if section is None:
-        if not trained_over:
+        if not (trained_over or source.has_recipe):
             note("if this adapter was trained over a 4-bit or 8-bit base, as in QLoRA, say so with --trained-over")
         return {}, f"the unquantized weights of {name}"
     return quantization_options(section, dtype, CPU), f"the dequantized {section.bits}-bit weights of {name}"
@@ -123,14 +122,7 @@ def _prepare_inputs(source: Source, folder: Path) -> list[Keywords]:
 
 
 def _with_adapter(model: Any, adapter: str, shapes: dict[str, torch.Size]) -> tuple[Any, Upcast]:
-    # If tokens were added, PEFT has saved the whole table.
-    with contextlib.suppress(NotImplementedError):
-        tables = (model.get_input_embeddings(), model.get_output_embeddings())
-        names = [f".{name}." for name, one in model.named_modules() if one in tables]
-        whole = [key for key in shapes if key.endswith(".weight") and "lora_" not in key]
-        rows = max((shapes[key][0] for key in whole if any(name in key for name in names)), default=None)
-        if rows and isinstance(tables[0], torch.nn.Embedding) and rows != tables[0].num_embeddings:
-            model.resize_token_embeddings(rows, mean_resizing=False)
+    fit_vocabulary(model, shapes)
     options: dict[str, Any] = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
     with explained(f"the adapter {adapter} does not fit its base model", _MISMATCH):
         model = peft.PeftModel.from_pretrained(model, adapter, **options)

@@ -14,6 +14,7 @@ from autoprec.tools.reporting.wording import printable
 SUMMARY = "write a copy of a model that is right in plain fp16, without autoprec"
 
 _ROWS = 48
+_SECONDS = 60
 
 
 def main(argv: list[str]) -> int:
@@ -32,9 +33,16 @@ def main(argv: list[str]) -> int:
 
         from autoprec.tools.export.job import run_export
 
-        summary = run_export(options.model, out, data, options.overwrite)
+        summary = run_export(options.model, out, data, options.overwrite, options.seconds)
     print(*map(printable, summary.split("\n")), sep="\n", flush=True)
     return 0
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 300")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,5 +55,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model", metavar="MODEL", help="a Hub name, or the folder of a model, an adapter or a run")
     parser.add_argument("--out", metavar="DIR", required=True, help="the folder to write")
     parser.add_argument("--data", metavar="FILE", help=f"also measure on its first {_ROWS} rows")
+    parser.add_argument(
+        "--seconds",
+        type=_seconds,
+        default=_SECONDS,
+        metavar="N",
+        help=f"the time for trying tokens in first place, or inf for all of them (default: {_SECONDS})",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already in DIR")
     return parser

@@ -14,7 +14,6 @@ Layout = Mapping[str, str]
 ANY_COLUMNS: Layout = {}
 """Last among the layouts, it lets a table that has none of their names be read under its own."""
 
-MAX_ROW_CHARACTERS = 64 * 1024 * 1024
 # Decoding removes the one at the start of a file. Joined files have more, each at the start of a line.
 BYTE_ORDER_MARK = "\ufeff"
 
@@ -22,13 +21,6 @@ BYTE_ORDER_MARK = "\ufeff"
 def normalized(name: str) -> str:
     """The name without its case, spaces and separators: ` Input Text` and `input_text` are one column."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
-
-
-def with_names(layouts: Sequence[Layout], named: Layout) -> Sequence[Layout]:
-    """The usual layouts, with the columns that the user named in place of theirs."""
-    merged = [{**layout, **named} for layout in layouts if named.keys() <= layout.keys()]
-    distinct = [layout for layout in merged if len({normalized(name) for name in layout.values()}) == len(layout)]
-    return distinct or merged
 
 
 def find_layout(layouts: Sequence[Layout], names: Iterable[str]) -> Layout | None:

@@ -145,7 +145,7 @@ class Table:
 
     def _repeat_finder(self, header: Header, wanted: set[str]) -> Callable[[int, list[str]], bool]:
         """Joined exports repeat their header. The test that this gives refuses one with other columns."""
-        own = _normalized(header.names)
+        own = [normalized(name) for name in header.names]
         longest = max(map(len, header.names)) + 16
 
         def is_repeat(line: int, cells: list[str]) -> bool:
@@ -193,10 +193,6 @@ def is_prose(cells: list[str], header: Header) -> bool:
 def _has_delimiter(cells: list[str], header: Header) -> bool:
     # A stray quote can keep a row's cells in one.
     return len(names_in(cells)) > 1 or (header.delimiter or "\0") in cells[0]
-
-
-def _normalized(names: list[str]) -> list[str]:
-    return [normalized(name) for name in names]
 
 
 def _likeliest(candidates: Sequence[Header]) -> Header:

@@ -10,33 +10,29 @@ from pathlib import Path
 from typing import IO, Any
 
 from autoprec.core.decoding import TextFile
+from autoprec.core.files import Untyped
 from autoprec.errors import AutoPrecError
-from autoprec.tools.data.columns import MAX_ROW_CHARACTERS, Layout, normalized
+from autoprec.tools.data.columns import Layout, normalized
 from autoprec.tools.data.json_wrappers import check_not_wrapper, unwrap
+from autoprec.tools.data.limits import MAX_ROW_CHARACTERS, check_row, json_values
 
+_ADVICE = "If it wraps the rows, save them as JSON Lines or as one top-level array."
 _CHUNK = 64 * 1024
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 
 def json_rows(path: Path, layouts: Sequence[Layout], splits: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     with TextFile(path).open() as file:
-        for place, value in _placed(path, _Scanner(file, path, layouts).values(), layouts, splits):
+        values = _Scanner(file, path, layouts).values()
+        first = list(itertools.islice(values, 2))
+        inner = unwrap(path, first[0][1], layouts, splits) if len(first) == 1 else None
+        for number, value in itertools.chain(first, values) if inner is None else enumerate(inner, start=1):
+            place = f"{'line' if inner is None else 'row'} {number}"
+            if inner is None:
+                check_not_wrapper(path, number, value, layouts)
             if not isinstance(value, dict | str | None):
                 raise AutoPrecError(f'{path}, {place}: a row must be an object, such as {{"text": "..."}}.')
             yield place, {"text": value} if isinstance(value, str) else value or {}
-
-
-def _placed(
-    path: Path, values: Iterator[tuple[int, Any]], layouts: Sequence[Layout], splits: Sequence[str]
-) -> Iterator[tuple[str, Any]]:
-    first = list(itertools.islice(values, 2))
-    inner = unwrap(path, first[0][1], layouts, splits) if len(first) == 1 else None
-    if inner is not None:
-        yield from ((f"row {number}", value) for number, value in enumerate(inner, start=1))
-        return
-    for line, value in itertools.chain(first, values):
-        check_not_wrapper(path, line, value, layouts)
-        yield f"line {line}", value
 
 
 class _Scanner:
@@ -47,7 +43,7 @@ class _Scanner:
         self.wanted = {normalized(name) for layout in layouts for name in layout.values()}
         # Numbers stay as typed, so that 1.50 is not trained on as 1.5. NaN is how pandas writes a missing value.
         self.decoder = json.JSONDecoder(
-            parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=self._object
+            parse_int=Untyped, parse_float=Untyped, parse_constant=lambda _: None, object_pairs_hook=self._object
         )
         self.text, self.position, self.line = "", 0, 1
 
@@ -81,6 +77,7 @@ class _Scanner:
 
     def _decode(self) -> Any:
         while True:
+            check_row(f"{self.path}, line {self.line}", 0, json_values(self.text, self.position), _ADVICE)
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)
             except RecursionError:
@@ -101,13 +98,9 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         rest = self.text[self.position :]
-        if len(rest) >= MAX_ROW_CHARACTERS:
-            raise AutoPrecError(
-                f"{self.path}, line {self.line}: one JSON value is longer than the limit of "
-                f"{MAX_ROW_CHARACTERS:,} characters. Save the rows as JSON Lines or as one top-level array."
-            )
+        check_row(f"{self.path}, line {self.line}", len(rest), advice=_ADVICE)
         # Doubling keeps the repeated attempts at a long value linear in its length.
-        more = self.file.read(max(_CHUNK, len(rest)))
+        more = self.file.read(min(max(_CHUNK, len(rest)), MAX_ROW_CHARACTERS + 1 - len(rest)))
         self.text, self.position = rest + more, 0
         return bool(more)
 

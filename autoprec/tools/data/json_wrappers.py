@@ -80,11 +80,10 @@ def _inner_rows(value: dict[str, Any], layouts: Sequence[Layout], keys: Keys = (
 
 def _table(value: dict[str, Any], layouts: Sequence[Layout]) -> list[Any] | None:
     """The rows of an object with a list or a mapping for each column, or with a row under each key."""
-    items = list(value.values())
-    if not find_layout(layouts, value):
-        keyed = items and all(isinstance(row, dict) and _is_row(row, layouts) for row in items)
-        return items if keyed and len(items) > 1 else None
-    return _columns(value)
+    if find_layout(layouts, value):
+        return _columns(value)
+    fits = (isinstance(row, dict) and find_layout(layouts, row) and _columns(row) is None for row in value.values())
+    return list(value.values()) if len(value) > 1 and all(fits) else None
 
 
 def _columns(value: dict[str, Any]) -> list[Any] | None:
@@ -96,10 +95,6 @@ def _columns(value: dict[str, Any]) -> list[Any] | None:
     if all(is_column) and len({len(column) for column in items}) == 1:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*items, strict=True)]
     return None
-
-
-def _is_row(value: dict[str, Any], layouts: Sequence[Layout]) -> bool:
-    return bool(find_layout(layouts, value)) and _table(value, layouts) is None
 
 
 def _holds_objects(value: Any) -> bool:

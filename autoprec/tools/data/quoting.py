@@ -15,6 +15,7 @@ from autoprec.core.console import note
 from autoprec.errors import AutoPrecError
 from autoprec.tools.data.columns import BYTE_ORDER_MARK
 from autoprec.tools.data.headers import Header, Record, is_blank, is_prose, overflows
+from autoprec.tools.data.limits import check_row
 
 _NO_DELIMITER = "\x1f"
 # Files with commas or semicolons follow the CSV standard, which has quotes. These have no standard.
@@ -34,7 +35,10 @@ def quoted_records(
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
+        size = values = 0
         for line in lines:
+            size, values = (size + len(line), values + line.count(delimiter) + 1) if taken else (len(line), 0)
+            check_row(f"{path}, line {start}", size, values, "Check that its quotes pair up.")
             # Before a quote, the mark would make the quote text.
             taken.append(line if taken else line.lstrip(BYTE_ORDER_MARK))
             yield taken[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from autoprec.core.decoding import TextFile
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.tools.data.columns import BYTE_ORDER_MARK, Layout, find_layout
 from autoprec.tools.data.json_rows import json_rows
+from autoprec.tools.data.limits import check_row, limited_lines
 from autoprec.tools.data.spreadsheets import spreadsheet_rows
 from autoprec.tools.data.tables import table_rows
 
@@ -70,21 +72,22 @@ def _file_rows(path: Path, layouts: Sequence[Layout], splits: Sequence[str]) -> 
 
 def _text_rows(path: Path, layouts: Sequence[Layout]) -> Rows:
     with TextFile(path).open() as file:
-        for number, line in enumerate(file, start=1):
-            if number == 1 and "\t" in line and find_layout(layouts, line.replace('"', "").split("\t")):
+        for number, line in enumerate(limited_lines(file, path), start=1):
+            if number == 1 and "\t" in line and find_layout(layouts, line[:10_000].replace('"', "").split("\t")):
                 note(f"{path} starts like a table, but each line is read as one text. For a table, name it .tsv")
             if text := line.lstrip(BYTE_ORDER_MARK).rstrip():
                 yield f"line {number}", {"text": text}
 
 
 def _parquet_rows(path: Path) -> Rows:
-    import pyarrow
-    from pyarrow import parquet
+    import pyarrow.parquet
 
     with explained(f"cannot read {path} as Parquet", kinds=(pyarrow.ArrowException,)):
-        batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-            yield f"row {number}", row
+        file = pyarrow.parquet.ParquetFile(path)
+        # Only a group's size is known before it is read, and a character takes up to four bytes.
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            check_row(str(path), group.total_byte_size // max(4 * group.num_rows, 1))
+        yield from _arrow_rows(file.iter_batches(batch_size=256))
 
 
 def _load_dataset(source: str, path: Path, subset: str | None) -> Any:
@@ -122,9 +125,23 @@ def _dataset_rows(dataset: Any) -> Rows:
 
     labels = {key: kind.names for key, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
     # Arrow's own rows leave images and audio undecoded, which is all that an unused column needs.
-    batches = dataset.with_format("arrow").iter(batch_size=256)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+    for place, row in _arrow_rows(dataset.with_format("arrow").iter(batch_size=256)):
         for key, names in labels.items():
             # Unlabelled rows hold -1.
             row[key] = None if row[key] is None or row[key] < 0 else names[row[key]]
-        yield f"row {number}", row
+        yield place, row
+
+
+def _arrow_rows(batches: Iterator[Any]) -> Rows:
+    rows = ((row, batch.schema) for batch in batches for row in batch.to_pylist())
+    for number, (row, schema) in enumerate(rows, start=1):
+        yield f"row {number}", {field.name: _as_written(row[field.name], field.type) for field in schema}
+
+
+def _as_written(cell: Any, kind: Any) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls, or else holds it as JSON text."""
+    if isinstance(cell, dict):
+        return {key: _as_written(item, kind[key].type) for key, item in cell.items() if item is not None}
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict | str) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in cell]
+    return json.loads(cell) if cell and getattr(kind, "extension_name", "") == "arrow.json" else cell

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from autoprec.core.decoding import TextFile
-from autoprec.tools.data.columns import BYTE_ORDER_MARK, MAX_ROW_CHARACTERS, Layout
+from autoprec.tools.data.columns import BYTE_ORDER_MARK, Layout
 from autoprec.tools.data.headers import DELIMITERS, MAX_TITLE_LINES, Header, Record, Table, is_blank, names_in
+from autoprec.tools.data.limits import MAX_ROW_CHARACTERS, limited_lines
 from autoprec.tools.data.quoting import is_quoted, plain_records, quoted_records
 
 # How far to look for the end of a quoted cell that starts in the first lines.
@@ -32,7 +33,7 @@ def table_rows(path: Path, layouts: Sequence[Layout]) -> Iterator[tuple[str, dic
 
     def lines(header: Header) -> Iterator[str]:
         with source.open() as file:
-            yield from itertools.islice(file, _last_line(header), None)
+            yield from itertools.islice(limited_lines(file, path, header.delimiter), _last_line(header), None)
 
     def records(header: Header) -> Iterator[Record]:
         start = _last_line(header) + 1

@@ -15,6 +15,7 @@ import torch
 
 from autoprec.core.console import explained, note
 from autoprec.core.figures import number, percent
+from autoprec.tools.export.first_tokens import Coverage, FirstTokens, Frame
 from autoprec.tools.export.flow import saved_weights
 from autoprec.tools.export.folding import Folding, Refusal, fold_model, listed
 from autoprec.tools.export.stress import Stress, StressTest
@@ -45,6 +46,7 @@ class Outcome:
     same_top: float | None
     after: Ranges
     stress: Stress | None
+    first: Coverage | None
 
 
 def export_model(
@@ -53,17 +55,22 @@ def export_model(
     unseen: Sequence[Keywords],
     folder: Path,
     merge: Callable[[Any], Any] = lambda model: model,
+    frame: Frame | None = None,
+    seconds: float = math.inf,
 ) -> Outcome:
     """Write the model that `load` gives, in fp32, to `folder`. Ranges come from `seen`, and the verdict from `unseen`.
 
-    Only one model is in memory at a time, which is why this takes a function. `merge` removes its adapters.
+    Only one model is in memory at a time, which is why this takes a function. `merge` removes its adapters. With a
+    `frame`, the vocabulary's tokens are tried in first place, for up to `seconds`.
     """
     model = load()
     note("running the original in fp32")
     # Before the merge, so that a merge which changes the model is caught too.
     exact, stress_test = exact_answers(model, unseen), StressTest(model, unseen)
     model = merge(model)
-    folding, model_class = fold_model(model, seen), type(model)
+    first_tokens = FirstTokens(model, unseen[0], frame, seconds) if frame else None
+    worst = first_tokens.worst if first_tokens else []
+    folding, model_class = fold_model(model, [*seen, *worst]), type(model)
     note("saving")
     with explained("cannot save the model"):
         _to_fp16(model)
@@ -75,11 +82,12 @@ def export_model(
 
     note("reloading the folder, to check it in fp32")
     model = model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
-    fp32_error, after = answers(model, unseen).error(exact), measure_ranges(model, unseen)
+    fp32_error, after = answers(model, unseen).error(exact), measure_ranges(model, [*unseen, *worst])
     note("checking it in fp16")
     half = half_answers(model, unseen)
     stress = stress_test.run(model) if half.finite else None
-    outcome = Outcome(folding, fp32_error, half.error(exact), half.same_top(exact), after, stress)
+    first = first_tokens.run(model) if first_tokens and half.finite else None
+    outcome = Outcome(folding, fp32_error, half.error(exact), half.same_top(exact), after, stress, first)
     _judge(outcome)
     return outcome
 
@@ -135,12 +143,18 @@ def _judge(outcome: Outcome) -> None:
             f"{percent(TOLERANCE)}. The cause is rounding, which no power of two changes. The largest activation "
             f"is {number(after.peak)}, in {listed([after.module])}."
         )
-    if (stress := outcome.stress) and stress.failed:
-        raise Refusal(
-            f"every value fits fp16{folded}, yet on shuffled tokens the outputs are {_off(stress.error)}, and the "
-            f"tolerance is {percent(TOLERANCE)}. The model is too sensitive for fp16 at {stress.off:,} of "
-            f"{stress.positions:,} positions, as where a large value changes its sign or a router is near a tie."
-        )
+    tests = {"shuffled tokens": outcome.stress, "tokens in first place": outcome.first and outcome.first.stress}
+    for inputs, stress in tests.items():
+        if stress and not math.isfinite(stress.error):
+            raise Refusal(
+                f"on {inputs}, the model still overflows in fp16{folded}. Try --data with more varied inputs."
+            )
+        if stress and stress.failed:
+            raise Refusal(
+                f"every value fits fp16{folded}, yet on {inputs} the outputs are {_off(stress.error)}, and the "
+                f"tolerance is {percent(TOLERANCE)}. The model is too sensitive for fp16 at {stress.off:,} of "
+                f"{stress.positions:,} positions, as where a large value changes its sign or a router is near a tie."
+            )
 
 
 def _off(error: float) -> str:

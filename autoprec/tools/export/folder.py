@@ -15,17 +15,17 @@ from autoprec.tools.recipe.model_swap import DRAFT, nearest_existing, new_model_
 from autoprec.tools.recipe.owned_files import OwnedFiles
 
 
-def check_folder(out: Path, overwrite: bool, sources: Sequence[str]) -> None:
+def check_folder(out: Path, overwrite: bool, sources: Sequence[str], advice: str = "Pass another --out") -> None:
     """Refuse a folder that cannot be written, or where writing would destroy something unasked."""
     existing = nearest_existing(out)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise AutoPrecError(f"cannot write to {out}: {existing} is not a writable folder. Pass another --out.")
+        raise AutoPrecError(f"cannot write to {out}: {existing} is not a writable folder. {advice}.")
     if any(os.path.isdir(source) and Path(source).resolve() == out.resolve() for source in sources):
-        raise AutoPrecError(f"the result would replace the model that it is made from, in {out}. Pass another --out.")
+        raise AutoPrecError(f"the result would replace the model that it is made from, in {out}. {advice}.")
     found = sorted(path.name for path in out.iterdir() if not DRAFT.fullmatch(path.name)) if out.is_dir() else []
     if found and not overwrite:
         raise AutoPrecError(
-            f"{out} is not empty: it holds {name_some(found)}. Pass another --out, or --overwrite to replace the "
+            f"{out} is not empty: it holds {name_some(found)}. {advice}, or --overwrite to replace the "
             "files of a model there and keep the rest."
         )
     # A record that cannot be read should stop the export before its work, not after.

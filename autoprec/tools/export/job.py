@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 from autoprec.core.console import count, explained
-from autoprec.core.figures import number
+from autoprec.core.figures import number, percent
 from autoprec.tools.export.exporter import Outcome, export_model
+from autoprec.tools.export.first_tokens import Coverage, Frame
 from autoprec.tools.export.folder import check_folder, draft_of
 from autoprec.tools.export.folding import HEADROOM, listed
 from autoprec.tools.export.text import EXTREMES, HELD_OUT
@@ -22,13 +24,14 @@ from autoprec.tools.inspection.loading import check_memory, count_weights, load_
 from autoprec.tools.inspection.sample import Row, UserData, rows_of
 from autoprec.tools.inspection.source import Source, find_source
 from autoprec.tools.inspection.text import BUILT_IN
+from autoprec.tools.recipe.chat_template import stop_at_end_token
 
 _MAX_TOKENS = 256
 _HOLD_OUT_EVERY = 4
 _BYTES_PER_WEIGHT = 6
 
 
-def run_export(name: str, out: Path, data: UserData | None, overwrite: bool) -> str:
+def run_export(name: str, out: Path, data: UserData | None, overwrite: bool, seconds: float) -> str:
     """Export the model, and return the summary."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -47,7 +50,10 @@ def run_export(name: str, out: Path, data: UserData | None, overwrite: bool) -> 
     held_out = inputs.for_checks(unseen)
     with draft_of(out) as draft, explained(f"cannot export {name}"):
         save_preprocessing(inputs, draft)
-        outcome = export_model(functools.partial(load_unpacked, source, model_class), batches, held_out, draft, merged)
+        load = functools.partial(load_unpacked, source, model_class)
+        frame = _frame(inputs.feeder.tokenizer) if "input_ids" in held_out[0] else None
+        merge = (lambda model: with_end_token(merged(model), draft)) if source.adapter else merged
+        outcome = export_model(load, batches, held_out, draft, merge, frame, seconds)
         # Minutes have passed, and something else may have written there.
         check_folder(out, overwrite, [])
     return _summary(source, out, outcome, len(unseen))
@@ -75,6 +81,12 @@ def _scrambled(batch: Keywords, inputs: Inputs) -> Keywords:
     return scrambled
 
 
+def _frame(tokenizer: Any) -> Frame:
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    text = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added] or [0]
+    return encoded["input_ids"][: text[0]], encoded["input_ids"][text[-1] + 1 :]
+
+
 def share_padding(inputs: Inputs) -> None:
     """A decoder that classifies finds each row's last token by the padding, which an adapter's base may not know."""
     text, tokenizer = inputs.source.config.get_text_config(), inputs.feeder.tokenizer
@@ -92,6 +104,13 @@ def save_preprocessing(inputs: Inputs, folder: Path) -> None:
     for used, holder in holders:
         if used is not None:
             type(used).from_pretrained(holder.name, revision=holder.revision or "main").save_pretrained(folder)
+
+
+def with_end_token(model: Any, folder: Path) -> Any:
+    """An adapter is saved without generation settings, and the chat template in `folder` may end replies otherwise."""
+    if (folder / "chat_template.jinja").exists():
+        stop_at_end_token(model, transformers.AutoTokenizer.from_pretrained(folder))
+    return model
 
 
 def _summary(source: Source, out: Path, outcome: Outcome, rows: int) -> str:
@@ -117,8 +136,22 @@ def _summary(source: Source, out: Path, outcome: Outcome, rows: int) -> str:
         lines.append(f"On {count(stress.positions, 'position')} of shuffled tokens, fp16 is {stress.error:.2%} off.")
         if stress.error > TOLERANCE:
             lines.append(f"That comes from {stress.off:,} of them, where rounding alone changes the model's answer.")
+    if outcome.first:
+        lines += _coverage(outcome.first)
     merged_note = ", with the adapter merged" if source.adapter else ""
     return "\n".join([*lines, f"Wrote {out}{merged_note}. Load it with dtype=torch.float16; it needs no autoprec."])
+
+
+def _coverage(first: Coverage) -> list[str]:
+    # Rounded down, so that 100% means all.
+    share = f"{1000 * first.tried // first.vocabulary / 10:g}%"
+    tried = f"As a text's first, {first.tried:,} of {count(first.vocabulary, 'token')} ({share}) were tried"
+    lines = [f"{tried}, and fp16 is {first.stress.error:.2%} off." if first.stress else f"{tried}."]
+    if first.stress and first.stress.off:
+        lines.append(f"At {count(first.stress.off, 'position')} of those, it is over {percent(TOLERANCE)} off.")
+    if first.tried < first.vocabulary:
+        lines.append("The others may overflow there. A higher --seconds tries more of them.")
+    return lines
 
 
 def _fine(error: float) -> str:

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from autoprec.tools.inspection.batches import Keywords
-from autoprec.tools.inspection.inference import TOLERANCE, answers
+from autoprec.tools.inspection.inference import TOLERANCE, Answers, answers
 
 RARE = 1e-3
-"""Up to this share of positions may be off. They are reported, and do not stop an export."""
+"""Up to this share of positions may be off. They are reported, and stop an export only if they are not finite."""
+
+KEPT_COLUMNS = 128
 
 _TOKENS = 2**16
 # Tokens times weights, which holds a large model's check to about 20 seconds on one core.
@@ -25,7 +28,6 @@ _WORK = 10**11
 # Fewer positions would add only noise to what the held-out text has shown.
 _FEWEST = 200
 _LOGITS_PER_BATCH = 2**20
-_KEPT_COLUMNS = 128
 _TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 
 
@@ -40,7 +42,7 @@ class Stress:
 
     @property
     def failed(self) -> bool:
-        return self.error > TOLERANCE and self.off > RARE * self.positions
+        return not math.isfinite(self.error) or (self.error > TOLERANCE and self.off > RARE * self.positions)
 
 
 class StressTest:
@@ -52,14 +54,19 @@ class StressTest:
         vocabulary = getattr(model.config.get_text_config(), "vocab_size", _LOGITS_PER_BATCH)
         applies = is_text and tokens >= _FEWEST
         self._batches = _shuffled(batches, tokens, _LOGITS_PER_BATCH // vocabulary) if applies else []
-        self._exact = answers(model, self._batches, columns=_KEPT_COLUMNS)
+        self._exact = answers(model, self._batches, columns=KEPT_COLUMNS)
 
     def run(self, half: Any) -> Stress | None:
         if self._exact.top is None or len(self._exact.top) < _FEWEST or not self._exact.finite:
             return None
-        found = answers(half, self._batches, torch.float16, _KEPT_COLUMNS)
-        errors = found.position_errors(self._exact, "logits")
-        return Stress(len(errors), int((~(errors <= TOLERANCE)).sum()), found.error(self._exact))
+        return compare([(answers(half, self._batches, torch.float16, KEPT_COLUMNS), self._exact)])
+
+
+def compare(pairs: Sequence[tuple[Answers, Answers]]) -> Stress:
+    """Each pair has the answers in fp16 and in fp32. A model's first output stands for the others."""
+    errors = torch.cat([found.position_errors(exact, next(iter(exact.values))) for found, exact in pairs])
+    error = float(errors.square().mean().sqrt()) if all(found.finite for found, _ in pairs) else math.inf
+    return Stress(len(errors), int((~(errors <= TOLERANCE)).sum()), error)
 
 
 def _shuffled(batches: Sequence[Keywords], tokens: int, tokens_per_batch: int) -> list[Keywords]:

@@ -120,6 +120,8 @@ class Ranges:
     """Where that is."""
     overflowing: tuple[str, ...]
     """The modules where an activation first passes the limit, in running order, and those with a weight beyond it."""
+    peaks: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The largest activation of each module."""
 
     @property
     def headroom(self) -> float:
@@ -138,7 +140,7 @@ class Ranges:
             ):
                 beyond.append(name.rpartition(".")[0])
         module = max(peaks, key=peaks.__getitem__, default="")
-        return cls(peaks.get(module, 0.0), module, tuple(dict.fromkeys(map(bare, beyond))))
+        return cls(peaks.get(module, 0.0), module, tuple(dict.fromkeys(map(bare, beyond))), peaks)
 
 
 def measure_ranges(model: nn.Module, batches: Sequence[Keywords]) -> Ranges:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import os
 from typing import Any
 
 import psutil
@@ -101,6 +103,18 @@ def merged(model: Any) -> Any:
     return model
 
 
+def fit_vocabulary(model: Any, shapes: dict[str, torch.Size]) -> None:
+    """Resize the embeddings to those among an adapter's weights, of which these are the shapes."""
+    # If tokens were added, PEFT has saved the whole table.
+    with contextlib.suppress(NotImplementedError):
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        names = [f".{name}." for name, one in model.named_modules() if one in tables]
+        whole = [key for key in shapes if key.endswith(".weight") and "lora_" not in key]
+        rows = max((shapes[key][0] for key in whole if any(name in key for name in names)), default=None)
+        if rows and isinstance(tables[0], torch.nn.Embedding) and rows != tables[0].num_embeddings:
+            model.resize_token_embeddings(rows, mean_resizing=False)
+
+
 def _load_base(source: Source, model_class: str, device: torch.device) -> Any:
     # A head that the checkpoint lacks is drawn at random.
     torch.manual_seed(0)
@@ -119,4 +133,6 @@ def _with_adapter(model: Any, adapter: str, is_trainable: bool) -> Any:
     import peft
 
     with explained(f"cannot load the adapter {adapter}"):
+        weights = peft.load_peft_weights(adapter, device="cpu", local_files_only=os.path.isdir(adapter))
+        fit_vocabulary(model, {key: weight.shape for key, weight in weights.items()})
         return peft.PeftModel.from_pretrained(model, adapter, is_trainable=is_trainable, torch_device=str(model.device))

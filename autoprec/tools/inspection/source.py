@@ -55,6 +55,10 @@ class Source:
         section = _recipe_section(str(self.adapter), "quantization")
         return QuantizationSection(**fit_fields(section, QuantizationSection, "quantization")) if section else None
 
+    @property
+    def has_recipe(self) -> bool:
+        return _run_file(str(self.adapter), _RECIPE) is not None
+
     def holder_of(self, *files: str) -> ModelSection:
         """The adapter's folder if it has one of these files, as a run's has its tokenizer. Otherwise the base."""
         if self.adapter and any(_find_file(self.adapter, file) for file in files):

@@ -11,6 +11,7 @@ from autoprec.errors import AutoPrecError, name_some
 from autoprec.tools.data.columns import ANY_COLUMNS, Layout, find_layout
 from autoprec.tools.data.examples import Example, read_examples
 from autoprec.tools.data.sources import source_rows
+from autoprec.tools.recipe.messages import as_text_or_messages
 from autoprec.tools.recipe.tasks import TASKS
 
 Pair = tuple[str, str]
@@ -55,7 +56,8 @@ _ROWS_TO_GUESS_FROM = 100
 _USUAL: list[Layout] = sorted(
     (
         {role: name for role, name in layout.items() if role != "rejected" and name != "label"}
-        for task in TASKS.values()
+        for key, task in TASKS.items()
+        if key != "grpo"
         for layout in task.layouts
     ),
     key=len,
@@ -66,7 +68,7 @@ _USUAL: list[Layout] = sorted(
 def sample_texts(source: str, limit: int = len(BUILT_IN)) -> list[Pair]:
     layout = _choose_columns(source)
     note(f"using the column{'s' * (len(layout) > 1)} {' and '.join(map(repr, layout.values()))} of {source}")
-    examples = read_examples(source, [layout], allow_chat=True)
+    examples = read_examples(source, [layout], convert=as_text_or_messages)
     return [_pair(example) for example in itertools.islice(examples, limit)]
 
 
@@ -112,6 +114,6 @@ def _pair(example: Example) -> Pair:
     parts = [
         text
         for value in example.values()
-        for text in ([value] if isinstance(value, str) else [turn["content"] for turn in value])
+        for text in ([value] if isinstance(value, str) else [str(turn["content"]) for turn in value])
     ]
     return ("\n".join(parts[:-1]), parts[-1]) if len(parts) > 1 else (parts[0], "")

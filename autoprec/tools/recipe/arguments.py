@@ -48,7 +48,7 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
             raise AutoPrecError(f"a recipe does not take training.{key}. Use {home}.")
     values: dict[str, Any] = {}
     if TASKS[recipe.task].trl_prefix:
-        owner, values["max_length"] = trl_class(recipe.task, "Config"), recipe.data.max_length
+        owner = trl_class(recipe.task, "Config")
     elif recipe.task == "seq2seq":
         owner = transformers.Seq2SeqTrainingArguments
     else:
@@ -57,6 +57,11 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
         # Without this, TrainingArguments refuses bf16 on a CPU.
         values["use_cpu"] = True
     values |= fit_fields(recipe.training, owner, "training")
+    if recipe.task == "grpo":
+        # An evaluation batch must hold whole groups.
+        values.setdefault("per_device_eval_batch_size", values.get("num_generations") or 8)
+    elif TASKS[recipe.task].trl_prefix:
+        values["max_length"] = recipe.data.max_length
     values |= _precision_flags(values, load_config(recipe.autoprec).dtype)
     _check_values(values, evaluates)
     with explained("the recipe's training section is not valid"):

@@ -18,6 +18,8 @@ _SHOWN = {
     "eval_loss": "eval loss",
     "eval_accuracy": "eval accuracy",
     "rewards/accuracies": "chosen wins",
+    "reward": "reward",
+    "eval_reward": "eval reward",
     "grad_norm": "gradient norm",
     "learning_rate": "learning rate",
 }

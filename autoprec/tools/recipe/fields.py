@@ -33,7 +33,7 @@ def fit_fields(values: Mapping[str, Any], owner: type, section: str) -> dict[str
     annotations = {field.name: field.type for field in dataclasses.fields(owner) if field.init}
     for key in values:
         check_key(key, annotations, section)
-    return {key: _fit(value, annotations[key], f"{section}.{key}") for key, value in values.items()}
+    return {key: _fit(value, annotations[key], f"{section}.{key}".lstrip(".")) for key, value in values.items()}
 
 
 def guess(value: Any) -> Any:

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from autoprec.core.console import note
+from autoprec.tools.recipe.rewards import prompt_ids
 from autoprec.tools.recipe.tokenizing import IGNORED
 
-_SHOWN_CHARACTERS = 2000
+_SHOWN_CHARACTERS = 4000
 
 
 def show_first_row(trainer: Any, task: str, index: int) -> None:
-    batch = trainer.data_collator([trainer.train_dataset[index]])
-    rows = batch["input_ids"]
+    row, tokenizer = trainer.train_dataset[index], trainer.processing_class
+    batch = {} if task == "grpo" else trainer.data_collator([row])
 
     def text(ids: Any) -> str:
-        whole = repr(trainer.processing_class.decode(ids, clean_up_tokenization_spaces=False))
-        half = _SHOWN_CHARACTERS // 2
-        return whole if len(whole) <= 2 * half else f"{whole[:half]} ... {whole[-half:]}"
+        return _shortened(repr(tokenizer.decode(ids, clean_up_tokenization_spaces=False)))
 
-    if task in ("dpo", "reward"):
-        real = batch["attention_mask"].bool()
-        parts = {"chosen": text(rows[0][real[0]]), "rejected": text(rows[1][real[1]])}
+    if task == "grpo":
+        parts = {"prompt": text(prompt_ids(row, tokenizer, trainer.args.chat_template_kwargs or {}))}
+        parts["rewards"] = "get " + _shortened(repr({key: value for key, value in row.items() if key != "prompt"}))
+    elif task in ("dpo", "reward"):
+        chosen, rejected = (
+            ids[real] for ids, real in zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)
+        )
+        parts = {"chosen": text(chosen), "rejected": text(rejected)}
     elif task == "classification":
-        parts = {"input": text(rows[0]), "label": repr(trainer.model.config.id2label[int(batch["labels"][0])])}
+        label = trainer.model.config.id2label[int(batch["labels"][0])]
+        parts = {"input": text(batch["input_ids"][0]), "label": repr(label)}
     else:
-        labels = batch["labels"][0]
-        parts = {"input": text(rows[0]), "loss on": text(labels[labels != IGNORED])}
+        runs = itertools.groupby(batch["labels"][0].tolist(), key=lambda label: label != IGNORED)
+        learnt = " and ".join(text(list(run)) for has_loss, run in runs if has_loss)
+        parts = {"input": text(batch["input_ids"][0]), "loss on": learnt}
         if parts["loss on"] == parts["input"] and task != "seq2seq":
             parts["loss on"] = "all of it"
     note("the first training row, as the model sees it:" + "".join(f"\n  {key:<10}{parts[key]}" for key in parts))
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"

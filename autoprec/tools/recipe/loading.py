@@ -15,13 +15,16 @@ from autoprec.tools.data.sources import is_hub_name
 from autoprec.tools.recipe.bundled import find_recipe
 from autoprec.tools.recipe.fields import check_key, fit_fields, guess
 from autoprec.tools.recipe.references import missing_key, resolve_references
-from autoprec.tools.recipe.schema import DataSection, ModelSection, QuantizationSection, Recipe
+from autoprec.tools.recipe.schema import ROLES, DataSection, ModelSection, QuantizationSection, Recipe, is_jinja
 from autoprec.tools.recipe.tasks import TASKS
 from autoprec.tools.recipe.template import Template
 
 _KEYS = [field.name for field in dataclasses.fields(Recipe)]
 _TYPED_SECTIONS = {"model": ModelSection, "data": DataSection, "quantization": QuantizationSection}
-_INPUT_PATHS = ("data.path", "data.eval_path", "model.name", "autoprec.plan")
+_PLAIN_KEYS = ("task", "reward_funcs", "merge")
+_DATASETS = ("data.path", "data.eval_path")
+_INPUT_PATHS = (*_DATASETS, "data.chat_template", "model.name", "autoprec.plan")
+_DATASET_KEYS = ("path", "subset", "split", "template", *(f"{role}_column" for role in ROLES))
 # Keys that take only text, so that a bracket starts no list: `training.pad_token=[PAD]`.
 _TEXT_KEYS = re.compile(r"(model|data)\..*|(training|peft)\.\w+_(name|dir|path|token|text)")
 
@@ -37,14 +40,19 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     if key := missing_key(values):
         raise AutoPrecError(f"the recipe {name} needs a value for {key}.")
     for key in _INPUT_PATHS:
-        _resolve_path(values, key, Path() if key in overridden else path.parent)
+        section, leaf = key.split(".")
+        if isinstance(values.get(section), dict) and leaf in values[section]:
+            values[section][leaf] = _resolved(values[section][leaf], key, Path() if key in overridden else path.parent)
     recipe = _structure(values, name)
+    base = Path() if "reward_funcs" in overridden else path.parent
+    recipe.reward_funcs = [_reward_function(each, base) for each in recipe.reward_funcs]
     folder = recipe.training.get("output_dir")
     if isinstance(folder, dict | list):
         raise AutoPrecError(f"training.output_dir is {folder!r}; it takes text. Put it in quotes.")
     recipe.training["output_dir"] = as_typed(Path("runs", path.stem) if folder in (None, "") else folder)
     _check_task(recipe)
-    _check_data(recipe.data)
+    _check_data(recipe)
+    _check_merge(recipe)
     _check_model(recipe)
     plan = load_config(recipe.autoprec).plan
     if plan is not None:
@@ -66,6 +74,7 @@ def _override(values: dict[str, Any], word: str) -> str:
         holder = holder[parent]
     # Plain values stay text until their field's type is known, so that a column named 007 keeps its name.
     is_yaml = len(parents) == 2 or (text.startswith(("[", "{")) and not _TEXT_KEYS.fullmatch(key))
+    is_yaml |= key in _DATASETS and text.startswith("[") and text.endswith("]")
     value = parse_yaml(text, key, "override") if is_yaml or text in ("", "null") else Untyped(text)
     # autoprec.tolerance gives null a meaning of its own.
     if value is None and leaf in holder and key != "autoprec.tolerance":
@@ -79,12 +88,15 @@ def _override(values: dict[str, Any], word: str) -> str:
     return ".".join([*parents, leaf])
 
 
-def _resolve_path(values: dict[str, Any], key: str, base: Path) -> None:
-    section, leaf = key.split(".")
-    written = values[section].get(leaf) if isinstance(values.get(section), dict) else None
-    if not isinstance(written, str | int | float):
-        return
-    written = as_typed(written)
+def _resolved(value: Any, key: str, base: Path) -> Any:
+    """The value of a key that names files, with each as a whole path."""
+    if key in _DATASETS and isinstance(value, list | dict):
+        if not value:
+            raise AutoPrecError(f"{key} is an empty list. Name a dataset.")
+        return [_dataset(entry, key, base) for entry in (value if isinstance(value, list) else [value])]
+    if not isinstance(value, str | int | float) or (key == "data.chat_template" and is_jinja(str(value))):
+        return value
+    written = as_typed(value)
     path = (base / Path(written).expanduser()).absolute()
     if not path.exists():
         if Path(written).exists():
@@ -92,9 +104,29 @@ def _resolve_path(values: dict[str, Any], key: str, base: Path) -> None:
                 f"{key} is {written}, and a path in a recipe starts at the recipe's folder, but {path} does "
                 f"not exist. For the one in the current folder, pass {key}={written} on the command line."
             )
-        if key != "autoprec.plan" and is_hub_name(written):
-            return
-    values[section][leaf] = str(path)
+        if key not in ("autoprec.plan", "reward_funcs") and is_hub_name(written):
+            return value
+    return str(path)
+
+
+def _dataset(entry: Any, key: str, base: Path) -> dict[str, Any]:
+    """One of a list of datasets: a path, or a path with keys of its own."""
+    entry = entry if isinstance(entry, dict) else {"path": entry}
+    for name in entry:
+        check_key(name, _DATASET_KEYS, f"{key}[]")
+    if not isinstance(entry.get("path"), str | int | float):
+        raise AutoPrecError(f"each entry of {key} needs a path, and one is {repr(entry)[:200]}.")
+    return fit_fields({**entry, "path": _resolved(entry["path"], key, base)}, DataSection, f"{key}[]")
+
+
+def _reward_function(name: Any, base: Path) -> str:
+    file, _, function = (part.strip() for part in str(name).rpartition(":"))
+    if not (file.endswith(".py") and function.isidentifier()):
+        raise AutoPrecError(f"reward_funcs holds {repr(name)[:200]}. Write each as file.py:function, with no space.")
+    path = _resolved(file, "reward_funcs", base)
+    if not Path(path).is_file():
+        raise AutoPrecError(f"reward_funcs names {path}, which does not exist. Check the path.")
+    return f"{path}:{function}"
 
 
 def _structure(values: dict[str, Any], name: str) -> Recipe:
@@ -103,8 +135,10 @@ def _structure(values: dict[str, Any], name: str) -> Recipe:
         _check_top_key(key)
         if value is None or (key in ("peft", "quantization") and str(guess(value)).lower() in ("none", "false")):
             continue
-        if key == "task":
-            given |= fit_fields({key: value}, Recipe, "recipe")
+        if key in _PLAIN_KEYS:
+            given |= fit_fields({key: value}, Recipe, "")
+        elif key == "data" and isinstance(value, list):
+            raise AutoPrecError("data is a section. For several datasets, put the list under data.path.")
         elif not isinstance(value, dict):
             raise AutoPrecError(f"{key} is {value!r}, but it is a section: it holds `key: value` lines.")
         elif section := _TYPED_SECTIONS.get(key):
@@ -132,15 +166,34 @@ def _check_task(recipe: Recipe) -> None:
         hint = did_you_mean(recipe.task, TASKS)
         raise AutoPrecError(f"unknown task {recipe.task!r}.{hint} The tasks are {', '.join(TASKS)}.")
     task = TASKS[recipe.task]
-    for role in recipe.data.named_columns():
+    parts = [*recipe.data.parts(recipe.data.path), *recipe.data.parts(recipe.data.eval_path)]
+    for part in parts:
+        Template(part, recipe.task)
+    for role in {role for part in parts for role in part.named_columns()}:
         if not any(role in layout for layout in task.layouts):
             raise AutoPrecError(f"the task {recipe.task} has no use for data.{role}_column. Remove it.")
-    if recipe.data.chat and not task.trl_prefix:
-        raise AutoPrecError(f"data.chat is for the tasks sft, dpo and reward, not {recipe.task}. Remove it.")
+    for key in ("chat", "chat_template"):
+        if getattr(recipe.data, key) and not task.trl_prefix:
+            raise AutoPrecError(f"data.{key} is for the tasks sft, dpo, grpo and reward, not {recipe.task}. Remove it.")
+    if recipe.task == "grpo" and not recipe.reward_funcs:
+        raise AutoPrecError("the task grpo needs reward_funcs, a list of entries such as rewards.py:is_correct.")
+    if recipe.task != "grpo" and recipe.reward_funcs:
+        raise AutoPrecError(f"reward_funcs is for the task grpo, not {recipe.task}. Remove it.")
 
 
-def _check_data(data: DataSection) -> None:
-    Template(data)
+def _check_merge(recipe: Recipe) -> None:
+    if recipe.merge and (recipe.peft is None or str(recipe.peft.get("method", "lora")).strip().lower() != "lora"):
+        raise AutoPrecError("merge is for a LoRA adapter, and this recipe trains none. Pass merge=false.")
+    if recipe.merge and recipe.model.trust_remote_code:
+        raise AutoPrecError(
+            "merge does not run a model's own code. Pass merge=false, or model.trust_remote_code=false."
+        )
+
+
+def _check_data(recipe: Recipe) -> None:
+    data = recipe.data
+    if data.chat_template and recipe.training.get("chat_template_path"):
+        raise AutoPrecError("the recipe has both data.chat_template and training.chat_template_path. Keep the first.")
     for key in ("max_length", "max_target_length"):
         if getattr(data, key) < 2:
             raise AutoPrecError(f"data.{key} is {getattr(data, key)}; use a number of tokens, 2 or more.")

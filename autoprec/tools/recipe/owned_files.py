@@ -49,6 +49,10 @@ class OwnedFiles:
         self.run |= {name: fingerprint(self.folder / name) for name in names if (self.folder / name).is_file()}
         self.save(self.folder)
 
+    def add_to_model(self, names: Iterable[str]) -> None:
+        self.model |= {name: fingerprint(self.folder / name) for name in names}
+        self.save(self.folder)
+
     def delete(self, names: Iterable[str]) -> None:
         """Delete those that autoprec owns, and the subfolders that this empties."""
         for name in list(names):

@@ -170,8 +170,9 @@ def _meaning(key: str, value: Any) -> Any:
 def _essentials(values: dict[str, Any]) -> dict[str, Any]:
     sections = [name for name in ("model", "data", "peft", "quantization") if isinstance(values.get(name), dict)]
     keys = {f"{name}.{key}": value for name in sections for key, value in values[name].items()}
-    # Recipes that earlier releases saved have no such key.
-    return {"task": values.get("task"), "model.use_kernels": False, **keys}
+    # Recipes that earlier releases saved lack the last two.
+    first = {"task": values.get("task"), "reward_funcs": values.get("reward_funcs") or [], "model.use_kernels": False}
+    return first | keys
 
 
 def _check_unused(folder: Path) -> None:

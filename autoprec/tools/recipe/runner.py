@@ -14,7 +14,6 @@ from autoprec.errors import AutoPrecError
 from autoprec.tools.recipe.model_swap import LABELS_FILE, new_model_in
 from autoprec.tools.recipe.run_folder import RunFolder
 from autoprec.tools.recipe.schema import Recipe
-from autoprec.tools.recipe.tasks import TASKS
 
 Metrics = dict[str, float]
 
@@ -33,8 +32,7 @@ def run_recipe(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
-    task = TASKS[recipe.task]
-    splits = load_splits(recipe.data, task.layouts, allow_chat=task.trl_prefix is not None)
+    splits = load_splits(recipe.data, recipe.task)
 
     import torch
 
@@ -70,12 +68,14 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
     trainer.add_callback(stopper)
     trainer.add_callback(OwnCheckpoints(trainer))
 
+    # GRPO's loss is relative to each group's mean, and says nothing about progress.
+    score = "eval_reward" if recipe.task == "grpo" else "eval_loss"
     # TRL checks some of its settings, such as loss_type, only when it first computes a loss.
     with explained("cannot evaluate the model", kinds=(ValueError,)):
         before = _evaluate(trainer)
     if before:
         _check_best_metric(trainer.args.metric_for_best_model, before)
-        note(f"eval loss before training: {before['eval_loss']:.4f}")
+        note(f"{score.replace('_', ' ')} before training: {before[score]:.4f}")
     with stopper.listening():
         results = trainer.train(resume_from_checkpoint=folder.checkpoint).metrics
         if stopper.stopped_by:
@@ -87,14 +87,14 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
     after = _evaluate(trainer)
     trainer.save_state()
     if after:
-        trainer.save_metrics("eval", {**after, "eval_loss_before": before["eval_loss"]})
+        trainer.save_metrics("eval", {**after, f"{score}_before": before[score]})
     # Last, because this file marks the run as finished.
     trainer.save_metrics("train", results)
     if trainer.args.should_save:
         folder.finish()
     if trainer.is_world_process_zero():
         done = f"Trained for {count(trainer.state.global_step, 'step')}. The model is in {folder.path}"
-        print(*_comparison(before, after), done, sep="\n", flush=True)
+        print(*_comparison(before, after, score), done, sep="\n", flush=True)
     return 0
 
 
@@ -126,12 +126,13 @@ def _check_best_metric(name: str | None, metrics: Metrics) -> None:
         raise AutoPrecError(f"training.metric_for_best_model is {name!r}, but this task measures: {known}.")
 
 
-def _comparison(before: Metrics, after: Metrics) -> list[str]:
+def _comparison(before: Metrics, after: Metrics, score: str) -> list[str]:
     lines = [
         f"{key.replace('_', ' ')}: {before[key]:.4f} before, {after[key]:.4f} after"
-        for key in ("eval_loss", "eval_accuracy")
+        for key in (score, "eval_accuracy")
         if key in after
     ]
-    if after and not after["eval_loss"] < before["eval_loss"]:
-        lines.append("The eval loss did not fall. Check the learning rate, the number of steps and the data.")
+    if after and not (after[score] < before[score] if score == "eval_loss" else after[score] > before[score]):
+        miss = "loss did not fall" if score == "eval_loss" else "reward did not rise"
+        lines.append(f"The eval {miss}. Check the learning rate, the number of steps and the data.")
     return lines

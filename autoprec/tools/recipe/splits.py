@@ -16,13 +16,17 @@ import pyarrow
 
 from autoprec.core.console import count, explained
 from autoprec.errors import AutoPrecError
-from autoprec.tools.data.columns import Layout
-from autoprec.tools.data.examples import Example, read_examples
+from autoprec.tools.data.examples import Example, as_text, read_examples
+from autoprec.tools.recipe.messages import as_text_or_messages
 from autoprec.tools.recipe.schema import DataSection
+from autoprec.tools.recipe.tasks import TASKS
 from autoprec.tools.recipe.template import Template
 
 DEFAULT_EVAL_SHARE = 0.1
 DEFAULT_EVAL_LIMIT = 500
+PACKED = "example"
+
+_HELD = ("validation", "test")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,31 +42,42 @@ class Splits:
         return Splits(train, None if self.eval is None else change(self.eval, "evaluation"), self.first)
 
 
-def load_splits(data: DataSection, layouts: Sequence[Layout], allow_chat: bool) -> Splits:
-    """The training and evaluation examples, with a column for each role. The template is filled in."""
-    template = Template(data)
-    layouts = template.layouts(layouts)
+def load_splits(data: DataSection, task: str) -> Splits:
+    """The training and evaluation examples, with a column for each role, or packed for TRL's tasks."""
 
-    def load(source: str, splits: Sequence[str]) -> datasets.Dataset:
-        return _store(
-            read_examples(
-                source, layouts, splits=splits, subset=data.subset, allow_chat=allow_chat, make=template.example
-            )
+    def load(part: DataSection, splits: Sequence[str]) -> datasets.Dataset:
+        template, chat = Template(part, task), TASKS[task].trl_prefix is not None
+        convert = as_text_or_messages if chat else as_text
+        examples = read_examples(
+            str(part.path),
+            template.layouts(),
+            splits=splits,
+            subset=part.subset,
+            convert=convert,
+            make=template.example,
         )
+        return store(map(pack, examples) if chat else examples)
 
-    train = load(data.path, [data.split or "train"])
+    train = datasets.concatenate_datasets([load(part, [part.split or "train"]) for part in data.parts(data.path)])
     if data.eval_size == 0:
         return Splits(train, None)
     if data.eval_path is None:
         return _hold_out(train, data)
-    held = load(data.eval_path, ["validation", "test"])
-    if held.features != train.features:
-        raise AutoPrecError(f"{data.eval_path} and {data.path} hold different columns. Give both the same.")
+    # The section's own `split` is the one to train on.
+    parts = dataclasses.replace(data, split=None).parts(data.eval_path)
+    held = datasets.concatenate_datasets([load(part, [part.split] if part.split else _HELD) for part in parts])
+    if not set(held.column_names) <= set(train.column_names):
+        raise AutoPrecError(f"{parts[0].path} and {data.name} hold different columns. Give both the same.")
     size = len(held) if data.eval_size is None else _rows(data.eval_size, len(held))
     return Splits(train, held.select(range(min(size, len(held)))))
 
 
-def _store(examples: Iterator[Example]) -> datasets.Dataset:
+def pack(example: Example) -> Example:
+    """The example as one cell of JSON, since chat rows differ in their keys and Arrow's rows cannot."""
+    return {PACKED: json.dumps(example, default=str)}
+
+
+def store(examples: Iterator[Example]) -> datasets.Dataset:
     """The examples in the `datasets` cache, under a name made from their content.
 
     The same rows then share one folder and what `map` has cached there: between ranks, which TRL relies on,
@@ -100,7 +115,7 @@ def _hold_out(rows: datasets.Dataset, data: DataSection) -> Splits:
         size = _rows(data.eval_size, len(rows))
     if size >= len(rows):
         raise AutoPrecError(
-            f"{data.path} has {count(len(rows), 'row')}, and holding out {size:,} for evaluation leaves "
+            f"{data.name} has {count(len(rows), 'row')}, and holding out {size:,} for evaluation leaves "
             "none to train on. Add rows, or lower data.eval_size (0 turns evaluation off)."
         )
     # A seed of its own, so that runs with any training.seed are measured on the same rows.

@@ -1,20 +1,26 @@
-"""Examples as token ids, for the tasks that run on transformers' own trainers."""
+"""Examples as token ids and labels, for `sft` and the tasks that run on transformers' own trainers."""
 
 from __future__ import annotations
 
 import functools
+import json
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import datasets
 import pyarrow.compute
 
-from autoprec.core.console import count, note
+from autoprec.core.console import count, explained, note
 from autoprec.errors import AutoPrecError
+from autoprec.tools.data.examples import Example
+from autoprec.tools.recipe.rendering import render, shared_start, span_of, template_options
 from autoprec.tools.recipe.schema import DataSection, Recipe
-from autoprec.tools.recipe.splits import Splits
+from autoprec.tools.recipe.splits import PACKED, Splits
 
 IGNORED = -100
+
+_OPTIONAL = ("separator", "target")
 
 Columns = Mapping[str, list[Any]]
 
@@ -25,8 +31,21 @@ def tokenize(splits: Splits, recipe: Recipe, tokenizer: Any, labels: Mapping[str
         "causal_lm": _causal_lm,
         "classification": functools.partial(_classification, labels=labels),
     }
-    encode = functools.partial(encoders[recipe.task], tokenizer=tokenizer, data=recipe.data)
+    return _encoded(splits, recipe, functools.partial(encoders[recipe.task], tokenizer=tokenizer, data=recipe.data))
 
+
+def tokenize_sft(splits: Splits, recipe: Recipe, tokenizer: Any, args: Any, options: dict[str, Any]) -> Splits:
+    """The tokens and labels that SFTTrainer would make, with no loss on a message of weight 0. It cuts and packs."""
+    losses = {"completion_only": args.completion_only_loss is not False, "assistant_only": args.assistant_only_loss}
+    row = functools.partial(_sft_row, tokenizer=tokenizer, options=options, **losses)
+    splits_rows = args.packing and args.packing_strategy != "bfd"
+    limit = recipe.data.max_length
+    kept = slice(None) if splits_rows else slice(-limit, None) if args.truncation_mode == "keep_end" else slice(limit)
+    with explained(f"cannot prepare the rows of {recipe.data.name}", kinds=(ValueError,)):
+        return _encoded(splits, recipe, functools.partial(_sft, encode=row, kept=kept))
+
+
+def _encoded(splits: Splits, recipe: Recipe, encode: Callable[[Columns], Columns]) -> Splits:
     def convert(rows: datasets.Dataset, name: str) -> datasets.Dataset:
         tokens = rows.map(encode, batched=True, remove_columns=rows.column_names, desc=f"Tokenizing {name} rows")
         report_dropped(len(rows), len(tokens), name, recipe.data)
@@ -41,12 +60,12 @@ def tokenize(splits: Splits, recipe: Recipe, tokenizer: Any, labels: Mapping[str
 
 
 def report_dropped(before: int, after: int, name: str, data: DataSection) -> None:
-    """Say how many rows were dropped because their prompt alone fills `data.max_length`."""
+    """Say how many rows were dropped because nothing to learn lies within `data.max_length`."""
     limit = f"data.max_length={data.max_length}"
     if not after:
         raise AutoPrecError(f"no {name} row fits in {limit} tokens with anything left to learn. Raise it.")
     if after < before:
-        note(f"dropped {before - after:,} of {count(before, f'{name} row')}: they do not fit in {limit} tokens")
+        note(f"dropped {before - after:,} of {count(before, f'{name} row')}: nothing to learn within {limit} tokens")
 
 
 def _truncated(tokenizer: Any, limit: int, **texts: list[str]) -> tuple[dict[str, list[Any]], list[bool]]:
@@ -70,20 +89,59 @@ def _classification(batch: Columns, tokenizer: Any, data: DataSection, labels: M
 
 def _causal_lm(batch: Columns, tokenizer: Any, data: DataSection) -> Columns:
     """Each row as one sequence. Where a row has a target, only the target's tokens count in the loss."""
-    separator = batch["separator"][0] if "separator" in batch else ""
-    starts = tokenizer([text + separator for text in batch["input"]], verbose=False)["input_ids"]
-    paired = "target" in batch
-    ends = tokenizer(batch["target"], add_special_tokens=False, verbose=False)["input_ids"] if paired else None
+    # In a list of datasets, only some may have these.
+    separators, targets = ([cell or "" for cell in batch.get(key, [""] * len(batch["input"]))] for key in _OPTIONAL)
+    starts = tokenizer(list(map(operator.add, batch["input"], separators)), verbose=False)["input_ids"]
+    ends = tokenizer(targets, add_special_tokens=False, verbose=False)["input_ids"]
     end_token = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     rows: dict[str, list[Any]] = {"input_ids": [], "attention_mask": [], "labels": [], "cut": []}
     for index, start in enumerate(starts):
         # Some tokenizers close every text with the end token, which belongs after the target.
         start = start[:-1] if start[-1:] == end_token else start
-        whole = start + (ends[index] if ends else []) + end_token
-        ids, masked = whole[: data.max_length], len(start) if paired else 0
+        whole = start + ends[index] + end_token
+        ids, masked = whole[: data.max_length], len(start) if targets[index] else 0
         if len(ids) > max(masked, 1):
             rows["input_ids"].append(ids)
             rows["attention_mask"].append([1] * len(ids))
             rows["labels"].append([IGNORED] * masked + ids[masked:])
             rows["cut"].append(len(whole) > len(ids))
     return rows
+
+
+def _sft(batch: Columns, encode: Callable[[Example], tuple[list[int], list[int]]], kept: slice) -> Columns:
+    rows = [encode(json.loads(text)) for text in batch[PACKED]]
+    rows = [(ids, labels) for ids, labels in rows if any(label != IGNORED for label in labels[kept])]
+    cut = [len(ids[kept]) < len(ids) for ids, _ in rows]
+    return {"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows], "cut": cut}
+
+
+def _sft_row(
+    row: Example, tokenizer: Any, options: dict[str, Any], completion_only: bool, assistant_only: bool
+) -> tuple[list[int], list[int]]:
+    prompt, end = row.get("prompt"), tokenizer.eos_token or ""
+    whole = prompt + row["completion"] if prompt else row.get("messages") or row["text"]
+    options = {**options, **template_options(row)}
+
+    def encode(value: Any, **more: Any) -> Any:
+        if isinstance(value, str):
+            return tokenizer(value, verbose=False, **more)
+        return tokenizer.apply_chat_template(value, return_dict=True, **options, **more)
+
+    def tokens_in(start: Any) -> int:
+        # Tokens can merge across the boundary, so the count is of those that the whole row has too.
+        return shared_start(start["input_ids"], ids)
+
+    chat = isinstance(whole, list)
+    found = (
+        encode(whole, return_assistant_tokens_mask=assistant_only) if chat else encode(whole.removesuffix(end) + end)
+    )
+    ids = found["input_ids"]
+    learnt = list(found.get("assistant_masks") or [1] * len(ids))
+    if prompt and completion_only:
+        count = tokens_in(encode(prompt, add_generation_prompt=True) if chat else encode(prompt))
+        learnt[:count] = [0] * count
+    for index in [index for index, message in enumerate(whole) if message.get("weight") == 0] if chat else ():
+        text, span = render(tokenizer, whole, **options), span_of(tokenizer, whole, index, **options)
+        first, last = (tokens_in(encode(text[:place], add_special_tokens=False)) for place in span)
+        learnt[first:last] = [0] * (last - first)
+    return ids, [token if wanted else IGNORED for token, wanted in zip(ids, learnt, strict=True)]

@@ -15,15 +15,15 @@ from autoprec.core.hardware import Hardware
 from autoprec.core.plan.policy import Policy
 from autoprec.core.tensors import DTYPES
 from autoprec.errors import AutoPrecError
-from autoprec.frontends.transformers.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
-from autoprec.tools.recipe.arguments import adapter_config, training_arguments, trl_class
-from autoprec.tools.recipe.conversations import shape_for_trl
+from autoprec.frontends.transformers.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer
+from autoprec.tools.recipe.arguments import adapter_config, training_arguments
 from autoprec.tools.recipe.labels import find_labels, number_labels
 from autoprec.tools.recipe.models import is_causal, load_model, load_model_config, load_tokenizer, quantization_options
 from autoprec.tools.recipe.schema import Recipe
 from autoprec.tools.recipe.splits import Splits
 from autoprec.tools.recipe.tasks import TASKS
-from autoprec.tools.recipe.tokenizing import report_dropped, tokenize
+from autoprec.tools.recipe.tokenizing import tokenize
+from autoprec.tools.recipe.trl_trainers import TrlJob
 
 _MODEL_KINDS = {
     "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -36,7 +36,7 @@ def build_trainer(recipe: Recipe, splits: Splits) -> Any:
     args = training_arguments(recipe, evaluates=splits.eval is not None)
     _check_batches(args, splits)
     adapter = adapter_config(recipe)
-    labels = find_labels(splits, recipe.data.path) if recipe.task == "classification" else []
+    labels = find_labels(splits, recipe.data.name) if recipe.task == "classification" else []
 
     config = load_model_config(recipe.model)
     _check_model_kind(recipe, config)
@@ -44,13 +44,11 @@ def build_trainer(recipe: Recipe, splits: Splits) -> Any:
     recipe = _within_positions(recipe, config, tokenizer)
     if TASKS[recipe.task].auto_model == "AutoModelForSequenceClassification":
         _set_head(config, tokenizer, number_labels(labels, config.label2id) if labels else {"LABEL_0": 0})
-    uses_trl = TASKS[recipe.task].trl_prefix is not None
+    if hasattr(args, "max_length"):
+        args.max_length = recipe.data.max_length
     with args.main_process_first():
-        if uses_trl:
-            args.max_length = recipe.data.max_length
-            splits = shape_for_trl(splits, recipe, tokenizer)
-        else:
-            splits = tokenize(splits, recipe, tokenizer, config.label2id)
+        job = TrlJob(recipe, args, adapter, tokenizer, splits) if TASKS[recipe.task].trl_prefix else None
+        splits = job.splits if job else tokenize(splits, recipe, tokenizer, config.label2id)
 
     # New heads and adapters are drawn at random before Trainer seeds anything.
     transformers.set_seed(args.seed)
@@ -63,7 +61,7 @@ def build_trainer(recipe: Recipe, splits: Splits) -> Any:
         "autoprec": recipe.autoprec,
     }
     with explained("cannot set up training"):
-        return (_trl_trainer if uses_trl else _transformers_trainer)(recipe, adapter, common)
+        return job.trainer(common) if job else _transformers_trainer(recipe, adapter, common)
 
 
 def _check_batches(args: Any, splits: Splits) -> None:
@@ -134,19 +132,6 @@ def _fast_dtype(recipe: Recipe, args: Any) -> torch.dtype:
     """The format that the engine will choose, which is not always the one asked for."""
     requested = "fp16" if args.fp16 else "bf16" if args.bf16 else load_config(recipe.autoprec).dtype
     return DTYPES[Policy(Hardware.detect(args.device).fast_format(requested)[0])]
-
-
-def _trl_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) -> Any:
-    reference = {}
-    if recipe.task == "dpo" and adapter is None and not common["args"].precompute_ref_log_probs:
-        # TRL would load the reference again by name, without the recipe's revision.
-        reference["ref_model"] = copy.deepcopy(common["model"])
-    trainer = with_autoprec(trl_class(recipe.task, "Trainer"))(peft_config=adapter, **reference, **common)
-    if not getattr(trainer.args, "packing", False):
-        for key, name in (("train_dataset", "training"), ("eval_dataset", "evaluation")):
-            if common[key] is not None:
-                report_dropped(len(common[key]), len(getattr(trainer, key)), name, recipe.data)
-    return trainer
 
 
 def _transformers_trainer(recipe: Recipe, adapter: Any, common: dict[str, Any]) -> Any:

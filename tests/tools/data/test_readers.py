@@ -12,9 +12,11 @@ import pytest
 from pyarrow import parquet
 
 from autoprec import AutoPrecError
-from autoprec.tools.data.columns import with_names
-from autoprec.tools.data.examples import read_examples
+from autoprec.tools.data.examples import as_text, read_examples
+from autoprec.tools.recipe.messages import as_text_or_messages
+from autoprec.tools.recipe.schema import DataSection
 from autoprec.tools.recipe.tasks import TASKS
+from autoprec.tools.recipe.template import Template
 
 PAIRS = [
     ("The café opened, at last.", "NA"),
@@ -35,7 +37,8 @@ def table(delimiter=",", header=("text", "summary")):
 
 
 def read(source, task="seq2seq", **options):
-    return list(read_examples(str(source), TASKS[task].layouts, allow_chat=task == "sft", **options))
+    convert = as_text_or_messages if task == "sft" else as_text
+    return list(read_examples(str(source), TASKS[task].layouts, convert=convert, **options))
 
 
 def saved(folder, name, content):
@@ -106,7 +109,7 @@ REFUSED = {
     "deep.json": ("[" * 100_000, "nested too deeply"),
     "lists.json": ('[["a", "b"]]', "line 1: a row must be an object"),
     "nested.jsonl": ('{"text": "a", "summary": ["b"]}', "line 1: 'summary' holds a list"),
-    "chat.jsonl": (json.dumps({"text": CHAT, "summary": "a"}), "only the tasks sft"),
+    "chat.jsonl": (json.dumps({"text": CHAT, "summary": "a"}), "a task such as sft"),
     "surrogate.jsonl": ('{"text": "\\ud83d", "summary": "b"}', "line 1: the text holds half"),
     "sheet.xlsx": (b"PK", "as an Excel workbook"),
     "sheet.ods": (b"PK", "Save it as .xlsx or CSV"),
@@ -185,12 +188,10 @@ def test_chat_messages_in_their_usual_forms(tmp_path, jsonl):
     ]
     forms = [CHAT, sharegpt, json.dumps(CHAT), [CHAT[0], {"role": "assistant", "content": None}]]
     assert read(jsonl([{"messages": form} for form in forms]), "sft") == [{"input": CHAT}] * 3
-    with pytest.raises(AutoPrecError, match="line 2: 'prompt' holds text in some rows and chat messages"):
-        read(jsonl([{"prompt": prompt, "completion": "a"} for prompt in ("Hi", CHAT)]), "sft")
 
 
 def test_a_named_column_joins_the_usual_ones(jsonl):
-    layouts = with_names(TASKS["seq2seq"].layouts, {"input": "Article Body"})
+    layouts = Template(DataSection(input_column="Article Body"), "seq2seq").layouts()
     path = jsonl([{"article_body": "a", "summary": "b"}])
     assert list(read_examples(str(path), layouts)) == [{"input": "a", "target": "b"}]
 

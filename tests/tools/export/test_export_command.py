@@ -1,8 +1,10 @@
 """`autoprec export` from the command line: what MODEL can be, and what happens to the folder."""
 
+import itertools
 import json
 import os
 import signal
+import types
 
 import cases
 import pytest
@@ -10,7 +12,7 @@ import torch
 import transformers as tf
 from folders import command, saved
 
-from autoprec.tools.export import exporter, job
+from autoprec.tools.export import exporter, first_tokens, job
 from autoprec.tools.recipe.owned_files import RECORD_FILE
 from benchmarks.export import half_error
 
@@ -67,6 +69,44 @@ def test_an_outlier_on_tokens_that_the_text_lacks_is_found(tmp_path, capsys):
         part.save_pretrained(tmp_path / "model")
     assert export(capsys, tmp_path / "model", tmp_path / "out")[0] == 0
     assert half_error(reloaded(tmp_path / "out").half(), model, TEXT) < 0.005
+
+
+def overflowing_in_first_place(token):
+    """Attention averages a row's values, so this token's large one is beyond fp16 only where it stands alone."""
+    model = small(vocab_size=4096, tie_word_embeddings=False)
+    embeddings, attention = model.model.embed_tokens.weight.data, model.model.layers[0].self_attn
+    embeddings[:, 0] = 0
+    embeddings[token] = torch.eye(len(embeddings[0]))[0] * embeddings[7].norm()
+    attention.q_proj.weight.data[:] = attention.v_proj.weight.data[0] = 0
+    attention.v_proj.weight.data[0, 0] = 100 / len(embeddings[0]) ** 0.5
+    attention.o_proj.weight.data[:, 0] = 0
+    attention.o_proj.weight.data[1, 0] = 1000
+    return model
+
+
+def test_a_token_that_overflows_only_in_first_place_is_found(tmp_path, capsys):
+    model = overflowing_in_first_place(3001)
+    first, later = ([{"input_ids": torch.tensor([ids])}] for ids in ([3001, 7, 8], [7, 3001, 8]))
+    source = saved(model, tmp_path / "model")
+    assert half_error(reloaded(source).half(), model, later) < 0.005 < half_error(reloaded(source).half(), model, first)
+    status, said, _ = export(capsys, source, tmp_path / "out")
+    assert (status, "overflows in fp16" in said, "4,096 of 4,096 tokens (100%) were tried" in said) == (0, True, True)
+    assert half_error(reloaded(tmp_path / "out").half(), model, first + later) < 0.005
+
+
+def test_a_first_token_that_no_folding_has_cured_is_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(first_tokens, "_WORST_BATCHES", 0)
+    status, _, error = export(capsys, saved(overflowing_in_first_place(3001), tmp_path / "model"), tmp_path / "out")
+    assert (status, "on tokens in first place, the model still overflows" in error) == (1, True)
+
+
+def test_the_share_of_tokens_that_the_time_allowed_is_stated(tmp_path, capsys, monkeypatch):
+    # Each batch of 256 takes one second by this clock, and each of the two passes gets half of the time.
+    monkeypatch.setattr(first_tokens, "time", types.SimpleNamespace(monotonic=itertools.count().__next__))
+    status, said, _ = export(
+        capsys, saved(small(vocab_size=4096), tmp_path / "model"), tmp_path / "out", "--seconds", 9
+    )
+    assert (status, "1,024 of 4,096 tokens (25%) were tried" in said, "others may overflow" in said) == (0, True, True)
 
 
 def test_a_safe_model_is_reported_as_safe_and_keeps_its_weights_and_dtype(tmp_path, capsys):
@@ -162,7 +202,7 @@ def test_a_model_that_gives_nan_only_with_padding_is_refused(tmp_path, capsys, m
 @pytest.mark.pretrained
 def test_flan_t5_small_is_right_in_plain_fp16(tmp_path, capsys):
     name = "google/flan-t5-small"
-    assert export(capsys, name, tmp_path)[0] == 0
+    assert export(capsys, name, tmp_path, "--seconds", 2)[0] == 0
     batch = tf.AutoTokenizer.from_pretrained(tmp_path)("Name a fruit.", text_target="A ripe pear.", return_tensors="pt")
     original, published, exported = map(tf.AutoModelForSeq2SeqLM.from_pretrained, (name, name, tmp_path))
     assert half_error(exported.half(), original, [batch]) < 0.01 < half_error(published.half(), original, [batch])

@@ -28,6 +28,7 @@ STAND_INS = {
     "lora": "llama",
     "qlora": "llama",
     "gemma3-dpo": "gemma3_text",
+    "tool-calls": "llama",
 }
 USER, ASSISTANT = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
 WRONG = {"role": "assistant", "content": "No."}
@@ -52,8 +53,7 @@ def bare_recipe(task, model, data):
 
 def trainer_for(name, *overrides):
     recipe = load_recipe(name, overrides)
-    task = TASKS[recipe.task]
-    return build_trainer(recipe, load_splits(recipe.data, task.layouts, allow_chat=bool(task.trl_prefix)))
+    return build_trainer(recipe, load_splits(recipe.data, recipe.task))
 
 
 @pytest.mark.parametrize("name", bundled_names())

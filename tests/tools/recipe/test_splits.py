@@ -5,11 +5,10 @@ import pytest
 from autoprec import AutoPrecError
 from autoprec.tools.recipe.schema import DataSection
 from autoprec.tools.recipe.splits import load_splits
-from autoprec.tools.recipe.tasks import TASKS
 
 
 def splits(path, **keys):
-    return load_splits(DataSection(path=str(path), **keys), TASKS["causal_lm"].layouts, allow_chat=False)
+    return load_splits(DataSection(path=str(path), **keys), "causal_lm")
 
 
 @pytest.mark.parametrize(("eval_size", "held"), [(None, 4), (0.25, 10), (7.0, 7)])

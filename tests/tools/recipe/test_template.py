@@ -3,9 +3,9 @@
 import pytest
 
 from autoprec import AutoPrecError
+from autoprec.tools.recipe.conversations import unpacked
 from autoprec.tools.recipe.schema import DataSection
 from autoprec.tools.recipe.splits import load_splits
-from autoprec.tools.recipe.tasks import TASKS
 
 ROW = {"question": "Why {title}?", "Title": "Tides", "Body (en)": "High", "2020": "7", "answer": "So."}
 ALPACA = "instruction,input,output\nAdd.,1 2,3\nGreet.,,Hi\n,,lost\nStop.,,\n"
@@ -13,7 +13,8 @@ ALPACA = "instruction,input,output\nAdd.,1 2,3\nGreet.,,Hi\n,,lost\nStop.,,\n"
 
 def examples(path, task="causal_lm", **keys):
     data = DataSection(path=str(path), eval_size=0, **keys)
-    return load_splits(data, TASKS[task].layouts, allow_chat=task == "sft").train.to_list()
+    rows = load_splits(data, task).train
+    return list(unpacked(rows)) if task == "sft" else rows.to_list()
 
 
 @pytest.mark.parametrize(
