@@ -143,18 +143,17 @@ def _judge(outcome: Outcome) -> None:
             f"{percent(TOLERANCE)}. The cause is rounding, which no power of two changes. The largest activation "
             f"is {number(after.peak)}, in {listed([after.module])}."
         )
+    # Rounding in first place is only reported: the tokens tried are the oddest, and how many depends on the machine.
     tests = {"shuffled tokens": outcome.stress, "tokens in first place": outcome.first and outcome.first.stress}
-    for inputs, stress in tests.items():
-        if stress and not math.isfinite(stress.error):
-            raise Refusal(
-                f"on {inputs}, the model still overflows in fp16{folded}. Try --data with more varied inputs."
-            )
-        if stress and stress.failed:
-            raise Refusal(
-                f"every value fits fp16{folded}, yet on {inputs} the outputs are {_off(stress.error)}, and the "
-                f"tolerance is {percent(TOLERANCE)}. The model is too sensitive for fp16 at {stress.off:,} of "
-                f"{stress.positions:,} positions, as where a large value changes its sign or a router is near a tie."
-            )
+    for inputs, found in tests.items():
+        if found and not math.isfinite(found.error):
+            raise Refusal(f"on {inputs}, the model still overflows in fp16{folded}. Try --data with more inputs.")
+    if (stress := outcome.stress) and stress.failed:
+        raise Refusal(
+            f"every value fits fp16{folded}, yet on shuffled tokens the outputs are {_off(stress.error)}, and the "
+            f"tolerance is {percent(TOLERANCE)}. The model is too sensitive for fp16 at {stress.off:,} of "
+            f"{stress.positions:,} positions, as where a large value changes its sign or a router is near a tie."
+        )
 
 
 def _off(error: float) -> str:

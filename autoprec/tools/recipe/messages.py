@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from typing import Any
 
 from autoprec.core.files import Untyped
@@ -88,7 +89,7 @@ def _messages_in(text: str, column: str) -> Any:
 def _message(turn: Message, column: str) -> Message:
     given = {key: value for key, value in turn.items() if value is not None}
     message = {key if _KEYS.get(key) in given else _KEYS.get(key, key): value for key, value in given.items()}
-    role = (as_text(message.get("role"), column) or "").strip().lower()
+    role = unicodedata.normalize("NFKC", as_text(message.get("role"), column) or "").strip().rstrip(".:").lower()
     if not role:
         raise ValueError(f"a message of {column!r} has no role.")
     message |= {"role": _ROLES.get(role, role), "content": _content(message.get("content"), column)}

@@ -26,6 +26,7 @@ class Template:
 
     def __init__(self, data: DataSection, task: str) -> None:
         self.data, self.task, self.text = data, task, data.template
+        self._kinds: dict[str, type] = {}
         marks = list(_BRACES.finditer(self.text))
         if {mark[0] for mark in marks if _NAME.fullmatch(mark[2])} == {"{{input}}"}:
             # Before doubled braces were text, this gave the input in braces.
@@ -62,6 +63,10 @@ class Template:
             # For where the target follows the input directly.
             values["separator"] = _BLANK_LINE
         filled = {role: value for role, value in values.items() if value is not None}
+        for role, value in filled.items():
+            # Text among messages is most often JSON that has been damaged.
+            if self._kinds.setdefault(role, type(value)) is not type(value):
+                raise ValueError(f"{layout[role]!r} holds text in some rows and chat messages in others. Use one form.")
         return filled | self._beside(row) if len(filled) == len(values) else None
 
     def _beside(self, row: Row) -> Example:

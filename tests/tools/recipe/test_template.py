@@ -79,6 +79,12 @@ def test_columns_with_no_target_among_them_are_plain_text(jsonl):
     assert examples(jsonl([{"title": "a", "body": "b"}]), template="{title}: {body}") == [{"input": "a: b"}]
 
 
+def test_text_among_chat_messages_is_refused(jsonl):
+    path = jsonl([{"messages": cell} for cell in ([{"role": "user", "content": "Hi"}], '**[{"role": "user"}]')])
+    with pytest.raises(AutoPrecError, match="line 2: 'messages' holds text in some rows and chat messages"):
+        examples(path, "sft")
+
+
 def test_chat_messages_are_left_alone_and_never_lose_a_column(jsonl):
     chat = [{"role": "user", "content": "Hi"}]
     path = jsonl([{"messages": chat, "title": "a"}])
