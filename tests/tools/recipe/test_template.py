@@ -3,9 +3,9 @@
 import pytest
 
 from autoprec import AutoPrecError
+from autoprec.tools.recipe.conversations import unpacked
 from autoprec.tools.recipe.schema import DataSection
 from autoprec.tools.recipe.splits import load_splits
-from autoprec.tools.recipe.tasks import TASKS
 
 ROW = {"question": "Why {title}?", "Title": "Tides", "Body (en)": "High", "2020": "7", "answer": "So."}
 ALPACA = "instruction,input,output\nAdd.,1 2,3\nGreet.,,Hi\n,,lost\nStop.,,\n"
@@ -13,7 +13,8 @@ ALPACA = "instruction,input,output\nAdd.,1 2,3\nGreet.,,Hi\n,,lost\nStop.,,\n"
 
 def examples(path, task="causal_lm", **keys):
     data = DataSection(path=str(path), eval_size=0, **keys)
-    return load_splits(data, TASKS[task].layouts, allow_chat=task == "sft").train.to_list()
+    rows = load_splits(data, task).train
+    return list(unpacked(rows)) if task == "sft" else rows.to_list()
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,12 @@ def test_an_alpaca_table_with_whole_texts_is_read_by_those_unless_the_template_s
 
 def test_columns_with_no_target_among_them_are_plain_text(jsonl):
     assert examples(jsonl([{"title": "a", "body": "b"}]), template="{title}: {body}") == [{"input": "a: b"}]
+
+
+def test_text_among_chat_messages_is_refused(jsonl):
+    path = jsonl([{"messages": cell} for cell in ([{"role": "user", "content": "Hi"}], '**[{"role": "user"}]')])
+    with pytest.raises(AutoPrecError, match="line 2: 'messages' holds text in some rows and chat messages"):
+        examples(path, "sft")
 
 
 def test_chat_messages_are_left_alone_and_never_lose_a_column(jsonl):
