@@ -48,6 +48,7 @@ PATCHES = {
         Patch("a script's own engine", "save_checkpoint load_checkpoint", "keep the run's state with it"),
         Patch("its optimizer", "check_grad_overflow *scale*", "skip an overflow, and use the run's loss scale"),
         Patch("ZeRO-3", "*_sub_module_*_function __getitem__", "keep gathers out of a profile, show a weight in fp32"),
+        Patch("Lightning's connector", "_check_and_init_precision", "give way to a strategy's own plugin"),
         Patch("a protected model", "_apply", "follow its dtype and its device"),
         Patch("nn.Module", "load_state_dict", "keep the low bits of fp32 values that are loaded into 16-bit weights"),
         Patch("torch, Tensor", "multinomial bernoulli poisson", "raise on a NaN, where CUDA would kill the process"),
@@ -59,6 +60,7 @@ PATCHES = {
     "during a call or a step": (
         Patch("a Trainer", "training_step compute_loss", "route its batches through the run"),
         Patch("TrainingArguments", "logging_nan_inf_filter *_full_eval push_to_hub", "log a NaN, and cast no weight"),
+        Patch("accelerate's state", "_mixed_precision *_policy", "leave shards in bf16, or a model's weights uncast"),
         Patch("a LightningModule", "*_step", "mark the user's code"),
         Patch("a causal language model", "_loss_function", "fuse its cross-entropy"),
         Patch("a model's file in transformers", "*rotary*", "fuse its rotary embedding"),

@@ -8,13 +8,14 @@ import functools
 import importlib
 import importlib.util
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoprec._compat.patching import patched
+from autoprec._compat.patching import intercepted, patched
 from autoprec.core import registry
 from autoprec.core.config import ConfigSource, config_from_environment, load_config
 from autoprec.core.tensors import cast
@@ -59,6 +60,12 @@ class AutoPrecPrecision:
         asked = settings.dtype == "auto"
         self._config = dataclasses.replace(settings, dtype=_FORMATS[self.precision]) if asked else settings
         self._run: _Run | None = None
+        # Some strategies refuse any plugin but their own, before this one has heard of them.
+        patches = contextlib.ExitStack()
+        for package in _packages_in_use():
+            connector = importlib.import_module(f"{package}.trainer.connectors.accelerator_connector")
+            patches.enter_context(intercepted(connector._AcceleratorConnector, "_check_and_init_precision", _give_way))
+        weakref.finalize(self, patches.close)
 
     def __reduce__(self) -> Any:
         # Under ddp_spawn, each process gets a copy and begins its own run.
@@ -86,11 +93,6 @@ class AutoPrecPrecision:
 
     def convert_module(self, module: Any) -> Any:
         trainer = module.trainer
-        if refused := _REFUSED.intersection(cls.__name__ for cls in type(trainer.strategy).__mro__):
-            raise AutoPrecError(
-                f"{refused.pop()} is not supported: it does its own casting, scaling or stepping. "
-                "One device and DDP work."
-            )
         if self._stands_aside(module):
             return trainer.strategy.precision_plugin.convert_module(module)
         self.device = trainer.strategy.root_device.type
@@ -269,12 +271,26 @@ def precision_for(connector: Any) -> AutoPrecPrecision | None:
     if given is not None and type(given).__name__ != "MixedPrecision":
         return None
     precision = connector._precision_flag if given is None else given.precision
-    refused = _REFUSED.intersection(cls.__name__ for cls in type(connector.strategy).__mro__)
-    if precision not in _FORMATS or refused:
+    if precision in _FORMATS and _refused(connector) == "DeepSpeedStrategy":
+        # Under the others, the optimizer's first step says so.
+        unmanaged.tell(unmanaged.foreign("Lightning's DeepSpeedStrategy"))
+    if precision not in _FORMATS or _refused(connector):
         return None
     plugin = AutoPrecPrecision(precision)
     plugin.device = given.device if given else "cpu" if connector._accelerator_flag == "cpu" else "cuda"
     return plugin
+
+
+def _give_way(stock: Callable[[Any], Any], connector: Any) -> Any:
+    """Has Lightning make its own plugin for a strategy that autoprec cannot work with."""
+    if isinstance(given := connector._precision_plugin_flag, AutoPrecPrecision) and (refused := _refused(connector)):
+        unmanaged.tell(unmanaged.foreign(f"Lightning's {refused}"))
+        connector._precision_plugin_flag, connector._precision_flag = None, given.precision
+    return stock(connector)
+
+
+def _refused(connector: Any) -> str | None:
+    return next((cls.__name__ for cls in type(connector.strategy).__mro__ if cls.__name__ in _REFUSED), None)
 
 
 def _frozen_models_in(module: nn.Module) -> list[nn.Module]:

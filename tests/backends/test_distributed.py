@@ -1,26 +1,55 @@
-"""DDP and FSDP2 on two real gloo processes. The scenarios are in two_ranks.py."""
+"""DDP, FSDP2 and DeepSpeed on two real gloo processes. The scenarios are in the files that `SCRIPTS` names."""
+
+import ast
+import functools
+import importlib.metadata
+from pathlib import Path
 
 import pytest
-import two_ranks
 from support import python
 
 pytestmark = pytest.mark.slow
 
+TESTS = Path(__file__).parents[1]
+SCRIPTS = {
+    "ddp": "two_ranks.py",
+    "fsdp2": "two_ranks.py",
+    "fsdp2 alone": "fsdp_ranks.py",
+    **{f"zero{stage}": "zero_ranks.py" for stage in (1, 2, 3)},
+}
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp2"])
-def results(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    return folder, python(two_ranks.__file__, folder, request.param, ranks=2)
+
+def scenarios_in(script):
+    """Read and not imported, since importing DeepSpeed changes this process."""
+    statements = (one for one in ast.parse((TESTS / script).read_text()).body if isinstance(one, ast.Assign))
+    return [
+        name.id for one in statements if getattr(one.targets[0], "id", "") == "SCENARIOS" for name in one.value.elts
+    ]
 
 
-@pytest.mark.parametrize("scenario", [scenario.__name__ for scenario in two_ranks.SCENARIOS])
-def test_on_two_ranks(scenario, results):
-    folder, process = results
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    @functools.cache
+    def run(backend):
+        if backend.startswith("zero"):
+            importlib.metadata.version("deepspeed")
+        folder = tmp_path_factory.mktemp("ranks")
+        return folder, python(TESTS / SCRIPTS[backend], folder, backend, ranks=2)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("backend", "scenario"), [(backend, one) for backend, script in SCRIPTS.items() for one in scenarios_in(script)]
+)
+def test_on_two_ranks(backend, scenario, results):
+    folder, process = results(backend)
     failure = folder / f"{scenario}.failed"
     assert (folder / f"{scenario}.passed").exists(), failure.read_text() if failure.exists() else process.stderr[-3000:]
 
 
-def test_only_rank_0_speaks(results):
-    folder, _ = results
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2", "zero3"])
+def test_only_rank_0_speaks(backend, results):
+    folder, _ = results(backend)
     assert "widened" in (folder / "rank0.log").read_text()
     assert (folder / "rank1.log").read_text() == ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.util
 import re
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def run(front_end, model, folder, batches=BATCHES):
 
 
 def test_nothing_is_lacking_today():
-    assert [lacking(feature) for feature in Feature] == [None] * 7
+    features = [one for one in Feature if one is not Feature.DEEPSPEED or importlib.util.find_spec("deepspeed")]
+    assert [lacking(feature) for feature in features] == [None] * len(features)
 
 
 def test_each_private_name_belongs_to_a_feature():

@@ -1,5 +1,6 @@
 """Every front end against one table of scenarios."""
 
+import importlib.metadata
 import math
 
 import pytest
@@ -29,7 +30,7 @@ def two_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    pytest.importorskip("deepspeed")
+    importlib.metadata.version("deepspeed")
     folder = tmp_path_factory.mktemp("engines")
     return folder, python(checks.__file__, folder, "engines", ranks=2)
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import types
 
 import cases
 import pytest
@@ -154,11 +155,13 @@ def test_the_plugin_reads_the_file_that_the_environment_names(tmp_path, monkeypa
 def test_a_setup_that_cannot_be_managed_gets_a_stock_accelerator(setup, monkeypatch, said):
     if setup == "DeepSpeed":
         monkeypatch.setattr(AutoPrecAccelerator, "distributed_type", DistributedType.DEEPSPEED)
+        settings = {"zero_optimization": {"stage": 2}, "tensor_parallel": {"autotp_size": 2}}
+        monkeypatch.setattr(AutoPrecAccelerator, "deepspeed_plugin", types.SimpleNamespace(deepspeed_config=settings))
     else:
         plugin = FullyShardedDataParallelPlugin(fsdp_version=1, sync_module_states=False)
         monkeypatch.setattr(AcceleratorState, "fsdp_plugin", plugin, raising=False)
     accelerator = AutoPrecAccelerator(mixed_precision="no", cpu=True)
     assert (accelerator.scaler, accelerator.native_amp) == (None, False)
     assert said().count(f"as it is written, without autoprec: {setup}") == 1
-    with pytest.raises(AutoPrecError, match="DDP and FSDP2 work"):
+    with pytest.raises(AutoPrecError, match="FSDP2 and ZeRO work"):
         _ = accelerator.autoprec

@@ -189,3 +189,16 @@ def test_the_plugin_checks_its_arguments_and_can_be_sent_to_a_spawned_process():
     plugin = pickle.loads(pickle.dumps(AutoPrecPrecision("bf16-mixed", {"headroom": 8})))
     assert isinstance(plugin, L.pytorch.plugins.Precision)
     assert (plugin.precision, plugin._config.dtype, plugin._config.headroom) == ("bf16-mixed", "bf16", 8)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "accelerator"), [("deepspeed_stage_2", "cpu"), pytest.param("fsdp", "cuda", marks=pytest.mark.gpu)]
+)
+def test_a_strategy_with_a_plugin_of_its_own_gets_that(strategy, accelerator, said):
+    plugins = [AutoPrecPrecision("bf16-mixed")]
+    found, stock = (
+        L.Trainer(strategy=strategy, accelerator=accelerator, devices=1, logger=False, **given).precision_plugin
+        for given in ({"plugins": plugins}, {"precision": "bf16-mixed"})
+    )
+    assert (type(found), found.precision) == (type(stock), stock.precision)
+    assert said().count("as it is written, without autoprec: Lightning's") == 1

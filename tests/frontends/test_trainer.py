@@ -254,10 +254,9 @@ def test_a_saved_plan_takes_the_place_of_warm_up(tmp_path):
     assert json.loads((tmp_path / "autoprec_plan.json").read_text())["version"] == 2
 
 
-@pytest.mark.parametrize(("key", "value"), [("deepspeed", "ds.json"), ("optim", "galore_adamw_layerwise")])
-def test_what_cannot_be_managed_is_left_to_a_stock_trainer(key, value, tmp_path, said):
+def test_what_cannot_be_managed_is_left_to_a_stock_trainer(tmp_path, said):
     args = arguments(tmp_path)
-    setattr(args, key, value)
+    args.optim = "galore_adamw_layerwise"
     trainer = AutoPrecTrainer(model=cases.causal(), args=args)
     assert type(trainer.accelerator).__name__ == "Accelerator"
     assert said().count("as it is written, without autoprec") == 1

@@ -135,30 +135,28 @@ class ManagedAccelerator(Accelerator):
 
     def _take_in(self, model: nn.Module) -> None:
         """A Trainer's own model is in the run by now. Any other that it prepares is a teacher or a reward model."""
-        if self.mixed_precision != "no":
+        if self.mixed_precision != "no" and self._unsupported is None:
             self._session.add_auxiliary(model, prepared=True)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        if self.has_engine:
-            prepared = super().prepare(*args, **kwargs)
-            for model in (one for one in self._models if unwrap(one) in self._session.status.models):
-                self._session.add(model)
-                self._session.start(training=False)
-            return prepared
-        optimizers = [
-            *(one for one in args if isinstance(one, torch.optim.Optimizer)),
-            *self._session.status.optimizers,
-        ]
+        shards = self.distributed_type == DistributedType.FSDP and self.is_fsdp2
+        models = [one for one in args if isinstance(one, nn.Module)]
+        optimizers = [one for one in args if isinstance(one, torch.optim.Optimizer)] + self._session.status.optimizers
         with contextlib.ExitStack() as stack:
-            for model in (one for one in args if isinstance(one, nn.Module)):
-                shards = self.distributed_type == DistributedType.FSDP and self.is_fsdp2
+            for model in () if self.has_engine else models:
                 stays = shards and self._can_shard_in_bf16(model, optimizers)
                 upcast_early(model, optimizers, self._session.config, _SHARDED_IN_FP32 * (shards and not stays))
                 if shards:
                     stack.enter_context(sharding.sharding(self, model, stays))
                 if stays:
                     self._autoprec_shards = (*self._autoprec_shards, weakref.ref(model))
-            return super().prepare(*args, **kwargs)
+            prepared = super().prepare(*args, **kwargs)
+        # A Trainer's model is in the run already, which has to know before any pass that its weights now move.
+        for model in self._models if models and (shards or self.has_engine) else ():
+            if unwrap(model) in self._session.status.models:
+                self._session.add(model)
+                self._session.start(training=False)
+        return prepared
 
     def _can_shard_in_bf16(self, model: nn.Module, optimizers: list[Any]) -> bool:
         is_served = (

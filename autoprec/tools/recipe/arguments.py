@@ -14,6 +14,7 @@ from autoprec.core.console import explained
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.tools.recipe.fields import fit_fields
 from autoprec.tools.recipe.schema import Recipe
+from autoprec.tools.recipe.sharding import sharding_values
 from autoprec.tools.recipe.tasks import TASKS
 
 # Trainer accepts other values for these, and then fails far from the cause or trains nothing.
@@ -63,6 +64,7 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
     elif TASKS[recipe.task].trl_prefix:
         values["max_length"] = recipe.data.max_length
     values |= _precision_flags(values, load_config(recipe.autoprec).dtype)
+    values |= sharding_values(values)
     _check_values(values, evaluates)
     with explained("the recipe's training section is not valid"):
         args = owner(**values)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,17 @@ class Progress(ProgressCallback):
         figures = [f"{name} {logs[key]:.4g}" for key, name in _SHOWN.items() if logs.get(key) is not None]
         if figures and self.training_bar is not None:
             self.training_bar.write(f"step {state.global_step}: {', '.join(figures)}")
+
+
+class AtFirstEvaluation(TrainerCallback):
+    """Hands over the metrics from before the first step."""
+
+    def __init__(self, listener: Callable[[dict[str, float]], None]) -> None:
+        self._listener = listener
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        if not state.global_step:
+            self._listener(metrics)
 
 
 class SaveOnSignal(TrainerCallback):

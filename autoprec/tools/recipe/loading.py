@@ -65,15 +65,17 @@ def _override(values: dict[str, Any], word: str) -> str:
     key, equals, text = word.partition("=")
     if not equals:
         raise AutoPrecError(f"{word!r} is not a key=value override, such as training.max_steps=100.")
-    # Only two dots separate: the module globs under autoprec.overrides have dots of their own.
-    *parents, leaf = ("model.name" if key == "model" else key).split(".", 2)
+    # The module globs under autoprec.overrides have dots of their own.
+    *parents, leaf = ("model.name" if key == "model" else key).split(".", 2 if key.startswith("autoprec.") else -1)
     holder = values
-    for parent in parents:
+    for depth, parent in enumerate(parents):
+        if depth and isinstance(holder.get(parent), str):
+            raise AutoPrecError(f"{key} cannot be set, since {parent} is {holder[parent]}. Change it there.")
         if not isinstance(holder.get(parent), dict):
             holder[parent] = {}
         holder = holder[parent]
     # Plain values stay text until their field's type is known, so that a column named 007 keeps its name.
-    is_yaml = len(parents) == 2 or (text.startswith(("[", "{")) and not _TEXT_KEYS.fullmatch(key))
+    is_yaml = len(parents) >= 2 or (text.startswith(("[", "{")) and not _TEXT_KEYS.fullmatch(key))
     is_yaml |= key in _DATASETS and text.startswith("[") and text.endswith("]")
     value = parse_yaml(text, key, "override") if is_yaml or text in ("", "null") else Untyped(text)
     # autoprec.tolerance gives null a meaning of its own.

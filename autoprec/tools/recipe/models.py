@@ -58,7 +58,9 @@ def load_model(
         )
 
 
-def quantization_options(section: QuantizationSection, compute: torch.dtype, device: torch.device) -> dict[str, Any]:
+def quantization_options(
+    section: QuantizationSection, compute: torch.dtype, device: torch.device, is_sharded: bool = False
+) -> dict[str, Any]:
     """`load_model`'s options for a bitsandbytes model."""
     if not transformers.utils.is_bitsandbytes_available():
         raise AutoPrecError("quantization needs bitsandbytes. Install it, or pass quantization=null.")
@@ -68,7 +70,11 @@ def quantization_options(section: QuantizationSection, compute: torch.dtype, dev
         bnb_4bit_quant_type=section.type,
         bnb_4bit_use_double_quant=section.double_quant,
         bnb_4bit_compute_dtype=compute,
+        # Only floating-point tensors are sharded.
+        bnb_4bit_quant_storage=compute if is_sharded else torch.uint8,
     )
+    if transformers.integrations.is_deepspeed_zero3_enabled():
+        return {"quantization_config": config}
     # Weights are quantized as they reach a device, so each rank names its own.
     return {"quantization_config": config, "device_map": {"": device}}
 

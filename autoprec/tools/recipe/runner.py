@@ -58,9 +58,11 @@ def run_recipe(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
 
 def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
     from transformers import ProgressCallback
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from autoprec.tools.recipe.callbacks import Progress, SaveOnSignal
+    from autoprec.tools.recipe.callbacks import AtFirstEvaluation, Progress, SaveOnSignal
     from autoprec.tools.recipe.checkpoints import OwnCheckpoints
+    from autoprec.tools.recipe.sharding import is_sharded
 
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(Progress)
@@ -70,12 +72,21 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
 
     # GRPO's loss is relative to each group's mean, and says nothing about progress.
     score = "eval_reward" if recipe.task == "grpo" else "eval_loss"
-    # TRL checks some of its settings, such as loss_type, only when it first computes a loss.
-    with explained("cannot evaluate the model", kinds=(ValueError,)):
-        before = _evaluate(trainer)
-    if before:
-        _check_best_metric(trainer.args.metric_for_best_model, before)
-        note(f"{score.replace('_', ' ')} before training: {before[score]:.4f}")
+    before: Metrics = {}
+
+    def note_start(metrics: Metrics) -> None:
+        _check_best_metric(trainer.args.metric_for_best_model, metrics)
+        note(f"{score.replace('_', ' ')} before training: {metrics[score]:.4f}")
+        before.update(metrics)
+
+    if is_sharded(trainer.args):
+        # The model is sharded only once training begins.
+        trainer.args.eval_on_start = trainer.eval_dataset is not None and not folder.checkpoint
+        trainer.add_callback(AtFirstEvaluation(note_start))
+    elif trainer.eval_dataset is not None:
+        # TRL checks some of its settings, such as loss_type, only when it first computes a loss.
+        with explained("cannot evaluate the model", kinds=(ValueError,)):
+            note_start(trainer.evaluate())
     with stopper.listening():
         results = trainer.train(resume_from_checkpoint=folder.checkpoint).metrics
         if stopper.stopped_by:
@@ -84,24 +95,30 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
             return 128 + stopper.stopped_by
         with explained(f"cannot save the model in {folder.path}"):
             _save_model(trainer, recipe, folder.path)
-    after = _evaluate(trainer)
+    after = {} if trainer.eval_dataset is None else trainer.evaluate()
+    # A sharded run that was resumed has that in its log.
+    before = before or next((one for one in trainer.state.log_history if score in one and not one["step"]), {})
     trainer.save_state()
     if after:
-        trainer.save_metrics("eval", {**after, f"{score}_before": before[score]})
+        trainer.save_metrics("eval", {**after, f"{score}_before": before.get(score)})
     # Last, because this file marks the run as finished.
     trainer.save_metrics("train", results)
     if trainer.args.should_save:
         folder.finish()
+    # Or a model that is loaded from here on, as for merging, would be partitioned.
+    unset_hf_deepspeed_config()
     if trainer.is_world_process_zero():
         done = f"Trained for {count(trainer.state.global_step, 'step')}. The model is in {folder.path}"
-        print(*_comparison(before, after, score), done, sep="\n", flush=True)
+        print(*_comparison(before, after if before else {}, score), done, sep="\n", flush=True)
     return 0
 
 
 def _save_model(trainer: Any, recipe: Recipe, folder: Path) -> None:
     from autoprec._compat.patching import patched
+    from autoprec.tools.recipe.sharding import gather_when_saving
 
     args = trainer.args
+    gather_when_saving(trainer)
     # Every process takes part in saving, and only some write.
     with new_model_in(folder) if args.should_save else tempfile.TemporaryDirectory() as draft:
         with patched(args, "push_to_hub", False):
@@ -113,10 +130,6 @@ def _save_model(trainer: Any, recipe: Recipe, folder: Path) -> None:
         # It would save the model again, in place.
         with patched(trainer, "save_model", lambda **_: None):
             trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
-
-
-def _evaluate(trainer: Any) -> Metrics:
-    return {} if trainer.eval_dataset is None else trainer.evaluate()
 
 
 def _check_best_metric(name: str | None, metrics: Metrics) -> None:

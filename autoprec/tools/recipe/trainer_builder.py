@@ -20,6 +20,7 @@ from autoprec.tools.recipe.arguments import adapter_config, training_arguments
 from autoprec.tools.recipe.labels import find_labels, number_labels
 from autoprec.tools.recipe.models import is_causal, load_model, load_model_config, load_tokenizer, quantization_options
 from autoprec.tools.recipe.schema import Recipe
+from autoprec.tools.recipe.sharding import is_sharded
 from autoprec.tools.recipe.splits import Splits
 from autoprec.tools.recipe.tasks import TASKS
 from autoprec.tools.recipe.tokenizing import tokenize
@@ -119,12 +120,15 @@ def _load_weights(recipe: Recipe, config: Any, args: Any) -> torch.nn.Module:
     auto_model = TASKS[recipe.task].auto_model
     options: dict[str, Any] = {}
     if recipe.quantization is not None:
-        options = quantization_options(recipe.quantization, fast, args.device)
+        options = quantization_options(recipe.quantization, fast, args.device, is_sharded(args))
     if auto_model == "AutoModelForSequenceClassification":
         options["ignore_mismatched_sizes"] = True
     # Weights that train end up in fp32, so loading them in 16 bits would only round them.
     by_default = torch.float32 if recipe.peft is None else fast
     dtype = by_default if recipe.model.dtype == "auto" else DTYPES[Policy(recipe.model.dtype)]
+    if args.deepspeed:
+        # It keeps all weights in one dtype, and makes its master weights from that.
+        dtype = fast if (args.fp16 or args.bf16) and "torch_autocast" not in args.deepspeed else torch.float32
     return load_model(recipe.model, auto_model, config, dtype, **options)
 
 
