@@ -3,12 +3,14 @@
 import importlib.metadata
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as tf
 from command_fixtures import autoprec, tiny  # noqa: F401
@@ -56,6 +58,14 @@ def launched(launcher, folder, backend, fault="none"):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
 
 
+def train_on_two_ranks(folder, *words):
+    (script := folder / "command.py").write_text(
+        "import zero, runpy\nrunpy.run_module('autoprec', run_name='__main__')"
+    )
+    process = python(script, "train", *words, f"training.output_dir={folder / 'run'}", ranks=2)
+    assert process.returncode == 0, process.stderr[-3000:]
+
+
 @pytest.mark.slow
 def test_an_unchanged_script_trains_under_deepspeeds_launcher(tmp_path):
     launcher = ["deepspeed", "--num_accelerators=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
@@ -87,13 +97,9 @@ def test_a_rank_that_fails_ends_the_run(backend, fault, tmp_path):
 )
 def test_a_bundled_recipe_saves_the_model_that_it_has_evaluated(recipe, changes, tiny, tmp_path):  # noqa: F811
     importlib.metadata.version("deepspeed")
-    (script := tmp_path / "command.py").write_text(
-        "import zero, runpy\nrunpy.run_module('autoprec', run_name='__main__')"
-    )
     model, folder = tiny("llama"), tmp_path / "run"
-    settings = [f"model.name={model}", f"training.output_dir={folder}", "training.learning_rate=3e-3", *changes]
-    process = python(script, "train", recipe, *settings, "training.save_steps=2", "training.max_steps=4", ranks=2)
-    assert process.returncode == 0, process.stderr[-3000:]
+    settings = [f"model.name={model}", "training.learning_rate=3e-3", "training.save_steps=2", "training.max_steps=4"]
+    train_on_two_ranks(tmp_path, recipe, *settings, *changes)
     results = json.loads((folder / "eval_results.json").read_text())
     assert results["eval_loss"] < results["eval_loss_before"]
     assert (folder / "autoprec_plan.json").exists()
@@ -101,6 +107,21 @@ def test_a_bundled_recipe_saves_the_model_that_it_has_evaluated(recipe, changes,
     before, after = (tf.AutoModelForCausalLM.from_pretrained(one, dtype=torch.float32) for one in (model, saved))
     moves = [(one - other).abs().max() for one, other in zip(before.parameters(), after.parameters(), strict=True)]
     assert 2e-3 < max(moves) < 0.05 or (saved != folder and max(moves) > 0)
+
+
+@pytest.mark.slow
+def test_zero3_loads_a_head_that_the_config_calls_tied(tiny, tmp_path):  # noqa: F811
+    """As flan-t5 has one."""
+    importlib.metadata.version("deepspeed")
+    base = shutil.copytree(tiny("t5"), tmp_path / "base")
+    stored = safetensors.torch.load_file(base / "model.safetensors")
+    stored["lm_head.weight"] = torch.randn_like(stored["shared.weight"])
+    safetensors.torch.save_file(stored, base / "model.safetensors", {"format": "pt"})
+    settings = [f"model.name={base}", "training.deepspeed.zero_optimization.stage=3", "training.max_steps=1"]
+    train_on_two_ranks(tmp_path, "quickstart", *settings)
+    saved = tf.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "run", dtype=torch.float32)
+    for name in ("lm_head.weight", "shared.weight"):
+        assert torch.allclose(saved.get_parameter(name), stored[name].float(), atol=0.01)
 
 
 @pytest.mark.parametrize(

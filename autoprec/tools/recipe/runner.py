@@ -58,11 +58,10 @@ def run_recipe(recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
 
 def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -> int:
     from transformers import ProgressCallback
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     from autoprec.tools.recipe.callbacks import AtFirstEvaluation, Progress, SaveOnSignal
     from autoprec.tools.recipe.checkpoints import OwnCheckpoints
-    from autoprec.tools.recipe.sharding import is_sharded
+    from autoprec.tools.recipe.sharding import end_sharded_run, is_sharded
 
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(Progress)
@@ -105,11 +104,11 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
     trainer.save_metrics("train", results)
     if trainer.args.should_save:
         folder.finish()
-    # Or a model that is loaded from here on, as for merging, would be partitioned.
-    unset_hf_deepspeed_config()
     if trainer.is_world_process_zero():
         done = f"Trained for {count(trainer.state.global_step, 'step')}. The model is in {folder.path}"
         print(*_comparison(before, after if before else {}, score), done, sep="\n", flush=True)
+    if is_sharded(trainer.args):
+        end_sharded_run()
     return 0
 
 

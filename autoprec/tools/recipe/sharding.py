@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import safetensors
+import torch
+from transformers.integrations import deepspeed
+from transformers.utils import cached_file
+
 from autoprec.backends.deepspeed import format_in
+from autoprec.core.console import note
 from autoprec.core.files import Untyped, read_json
 from autoprec.errors import AutoPrecError
 from autoprec.tools.recipe.fields import guess
+from autoprec.tools.recipe.schema import ModelSection
 
 # Trainer fills these in from the training section.
 _FROM_TRAINER = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+_HEAD = "lm_head.weight"
 
 
 def sharding_values(values: dict[str, Any]) -> dict[str, Any]:
@@ -41,10 +51,49 @@ def is_sharded(args: Any) -> bool:
     return bool(args.deepspeed or args.fsdp)
 
 
+@contextlib.contextmanager
+def loading_true_weights(args: Any, model: ModelSection, config: Any) -> Iterator[None]:
+    """Surrounds `from_pretrained`, which under ZeRO-3 partitions a model as it loads it.
+
+    It then ties the head to the embedding if the config says so, even where the checkpoint has another, as flan-t5's.
+    """
+    ties = deepspeed.is_deepspeed_zero3_enabled() and getattr(config, "tie_word_embeddings", False)
+    if not (ties and _may_store_head(model)):
+        yield
+        return
+    note("the model's files may have a head of their own, so it is loaded whole, and partitioned afterwards")
+    deepspeed.unset_hf_deepspeed_config()
+    yield
+    deepspeed.set_hf_deepspeed_config(args.hf_deepspeed_config)
+
+
 def gather_when_saving(trainer: Any) -> None:
     """Checkpoints may be sharded, but the model at the end must load anywhere."""
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+
+
+def end_sharded_run() -> None:
+    """On all ranks. A model that is loaded from here on, as for merging, is whole."""
+    deepspeed.unset_hf_deepspeed_config()
+    # Left to the end of the process, its threads can abort that.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def _may_store_head(model: ModelSection) -> bool:
+    def find(name: str) -> str | None:
+        found: str | None = cached_file(
+            model.name, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
+        )
+        return found
+
+    if index := find("model.safetensors.index.json"):
+        return _HEAD in read_json(index, "index")["weight_map"]
+    if (weights := find("model.safetensors")) is None:
+        return True
+    with safetensors.safe_open(weights, "pt") as stored:
+        return _HEAD in stored.keys()  # noqa: SIM118
 
 
 def _completed(given: Any) -> dict[str, Any]:

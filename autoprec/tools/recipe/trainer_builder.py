@@ -20,7 +20,7 @@ from autoprec.tools.recipe.arguments import adapter_config, training_arguments
 from autoprec.tools.recipe.labels import find_labels, number_labels
 from autoprec.tools.recipe.models import is_causal, load_model, load_model_config, load_tokenizer, quantization_options
 from autoprec.tools.recipe.schema import Recipe
-from autoprec.tools.recipe.sharding import is_sharded
+from autoprec.tools.recipe.sharding import is_sharded, loading_true_weights
 from autoprec.tools.recipe.splits import Splits
 from autoprec.tools.recipe.tasks import TASKS
 from autoprec.tools.recipe.tokenizing import tokenize
@@ -53,8 +53,10 @@ def build_trainer(recipe: Recipe, splits: Splits) -> Any:
 
     # New heads and adapters are drawn at random before Trainer seeds anything.
     transformers.set_seed(args.seed)
+    with loading_true_weights(args, recipe.model, config):
+        model = _load_weights(recipe, config, args)
     common = {
-        "model": _load_weights(recipe, config, args),
+        "model": model,
         "args": args,
         "train_dataset": splits.train,
         "eval_dataset": splits.eval,
