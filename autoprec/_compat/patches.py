@@ -61,6 +61,8 @@ PATCHES = {
         Patch("a Trainer", "training_step compute_loss", "route its batches through the run"),
         Patch("TrainingArguments", "logging_nan_inf_filter *_full_eval push_to_hub", "log a NaN, and cast no weight"),
         Patch("accelerate's state", "_mixed_precision *_policy", "leave shards in bf16, or a model's weights uncast"),
+        Patch("transformers' attention functions", "", "pad the tokens again that a layer has been given packed"),
+        Patch("torch's compiler", "force_non_lazy_backward_lowering", "have a layer's compiling fail early"),
         Patch("a LightningModule", "*_step", "mark the user's code"),
         Patch("a causal language model", "_loss_function", "fuse its cross-entropy"),
         Patch("a model's file in transformers", "*rotary*", "fuse its rotary embedding"),
@@ -78,6 +80,7 @@ PATCHES = {
         Patch("Tensor, a custom function's ctx", "data_ptr apply*", "bring back what has been paged to the host"),
         Patch("a DDP wrapper", "require_forward_param_sync", "keep a replay from broadcasting buffers"),
         Patch("DeepSpeed's engine", "_backward_prologue gradient_accumulation_steps", "keep a trial from it"),
+        Patch("a module", "p *dropout*", "verify a shortcut without dropout"),
         Patch("a static cache's layer", "update", "take keys of another dtype"),
     ),
 }

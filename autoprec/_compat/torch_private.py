@@ -269,6 +269,24 @@ def has_hooks(modules: Iterable[Any]) -> bool:
     return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
+def module_hooks(modules: Iterable[Any]) -> Iterator[Any]:
+    """Each that a call of these would run, forward or backward."""
+    every = torch.nn.modules.module
+    for hooks in (every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks):
+        yield from hooks.values()
+    for one in modules:
+        for hooks in (one._forward_hooks, one._forward_pre_hooks, one._backward_hooks, one._backward_pre_hooks):
+            if hooks:
+                yield from hooks.values()
+
+
+def mark_dynamic(tensor: torch.Tensor, dimensions: Iterable[int]) -> None:
+    """Without this, the compiler would first make a graph for these very sizes."""
+    mark = getattr(sys.modules.get("torch._dynamo"), "maybe_mark_dynamic", lambda *args: None)
+    for dimension in dimensions:
+        mark(tensor, dimension)
+
+
 def is_joining(module: Any) -> bool:
     """Whether `module` is a DDP wrapper inside its `join()`."""
     return bool(getattr(getattr(module, "_join_config", None), "enable", False))

@@ -54,6 +54,7 @@ class AutoPrecConfig:
     storage: str = "auto"
     fuse: bool = True
     compile_update: bool | str = "auto"
+    compile: bool | str = "auto"
 
     def __post_init__(self) -> None:
         checked = {
@@ -68,6 +69,7 @@ class AutoPrecConfig:
             "verify_every": _verify_every(self.verify_every),
             "fuse": _choice(self.fuse, "fuse", _TRUTHS),
             "compile_update": _choice(self.compile_update, "compile_update", {"auto": "auto", **_TRUTHS}),
+            "compile": _choice(self.compile, "compile", {"auto": "auto", **_TRUTHS}),
             "storage": _choice(_word(self.storage).removeprefix("torch."), "storage", _STORAGES),
         }
         if not (self.plan is None or isinstance(self.plan, str | os.PathLike) or hasattr(self.plan, "entries")):

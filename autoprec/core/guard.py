@@ -31,6 +31,10 @@ class _Thread(threading.local):
     dry_run = False
     # The model of whose outputs the caller keeps only the loss, so that the logits need no fp32 copy.
     only_loss_of: nn.Module | None = None
+    # The kinds of skipping that the caller cannot notice, since a library's own loss is all that reads the outputs.
+    unread: tuple[str, ...] = ()
+    # Where the shortcuts that a pass takes note their kind, if anybody asks.
+    taken: set[str] | None = None
     # The file and line from which the operation that it is replaying was recorded.
     replayed_line: tuple[str, int] | None = None
 

@@ -14,6 +14,7 @@ from autoprec.backends.deepspeed import Engine, beside_gathers
 from autoprec.capture.other_models.finder import AuxiliaryFinder
 from autoprec.capture.other_models.models import AuxiliaryModels
 from autoprec.core import registry
+from autoprec.core.plan.fusions import COMPILED
 from autoprec.core.plan.plan import Plan
 from autoprec.core.plan.policy import Policy
 from autoprec.core.registry import PROTECTION
@@ -99,10 +100,10 @@ class Installation:
         self._checked_weights = None
 
     def apply(self, with_fusions: bool = True) -> None:
-        context, plan = self._context, self._context.tuner.plan
+        context = self._context
         context.models.apply(context.tuner.policies)
         if with_fusions:
-            context.models.fuse(plan.fused if context.gradients.optimizers else ())
+            context.models.fuse(self._speedups if context.gradients.optimizers else ())
 
     def before_pass(self, in_step: bool, adds_to_gradients: bool) -> None:
         """Before a closure, or a guarded call, that a backward pass may follow."""
@@ -118,7 +119,7 @@ class Installation:
         if all_have_stepped or len(self._stepped) >= _MOST_WAITED:
             self._stepped.clear()
             self._context.tuner.end_step(self._context.prober)
-            self._context.models.fuse(self._context.tuner.plan.fused)
+            self._context.models.fuse(self._speedups)
 
     def remove(self, with_merging: bool) -> None:
         context, self._checked_weights = self._context, None
@@ -135,6 +136,14 @@ class Installation:
         self._finder.finish()
         self._auxiliaries.clear()
         context.models.remove()
+
+    @property
+    def _speedups(self) -> tuple[str, ...]:
+        """A loss that is recorded has to give the same in every replay, and compiled code draws other dropout masks."""
+        context = self._context
+        is_eager = context.models.is_guarded and self._verifier.is_measured
+        may_compile = context.config.compile is True or (context.config.compile and context.ranks.device.type == "cuda")
+        return tuple(kind for kind in context.tuner.plan.fused if kind != COMPILED or (may_compile and not is_eager))
 
     def _follow(self, engine: Engine | None) -> None:
         """Each run of a Trainer has an engine of its own."""

@@ -193,6 +193,10 @@ class Session:
         """
         self._installation.start(training, audit, saved_plan, in_step=self._step.begun)
 
+    def expect(self, batches: int) -> None:
+        """Say how many batches the run is yet to train on, if that is known."""
+        self._tuner.planned_batches = batches
+
     def guard(
         self, model: nn.Module, calls: bool = True, parts: bool = False, around: Around | None = None
     ) -> contextlib.ExitStack:

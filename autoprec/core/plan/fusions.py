@@ -12,6 +12,14 @@ FUSIONS = {
     "rotary": ("rotary embedding", "rotary embeddings"),
     "cross-entropy": ("cross-entropy", "cross-entropies"),
 }
+# The speed-ups that are about a whole stack of layers. A plan lists them with its fusions.
+PADDING, UNLABELLED, COMPILED = "padding", "unlabelled", "compiled"
+SHORTCUTS = {
+    PADDING: ("layer that skips padding", "layers that skip padding"),
+    UNLABELLED: ("head that skips tokens without a label", "heads that skip tokens without a label"),
+    COMPILED: ("compiled layer", "compiled layers"),
+}
+SPEEDUPS = FUSIONS | SHORTCUTS
 # Two 16-bit passes that round at other places differ in their error by up to this factor, or by this much.
 _NOISE_FACTOR, _NOISE = 1.5, 0.003
 
@@ -26,7 +34,7 @@ class Fusion:
     dropped: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.modules:,} {FUSIONS[self.kind][self.modules != 1]}"
+        return f"{self.modules:,} {SPEEDUPS[self.kind][self.modules != 1]}"
 
 
 def is_as_exact(error: float, unfused: float, limit: float) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from autoprec.core.figures import against_stock, percent
 from autoprec.core.files import read_json, write_atomically
 from autoprec.core.plan import summary
-from autoprec.core.plan.fusions import FUSIONS, Fusion
+from autoprec.core.plan.fusions import SPEEDUPS, Fusion
 from autoprec.core.plan.policy import EVERYWHERE, FORMATS, Policy, fast_format, width
 from autoprec.core.plan.weight_storage import Storage, Updates
 from autoprec.errors import AutoPrecError, did_you_mean
@@ -325,8 +325,8 @@ def _of_card(kind: Any, data: dict[str, Any] | None) -> Any:
 
 
 def _fusion(data: dict[str, Any]) -> Fusion:
-    if data["kind"] not in FUSIONS:
-        raise ValueError(f"the fusion {data['kind']!r:.80} is not one of {', '.join(FUSIONS)}")
+    if data["kind"] not in SPEEDUPS:
+        raise ValueError(f"the fusion {data['kind']!r:.80} is not one of {', '.join(SPEEDUPS)}")
     dropped = None if data.get("dropped") is None else str(data["dropped"])
     return Fusion(data["kind"], int(_finite(data["modules"])), dropped)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoprec.core.config import DEFAULT_TOLERANCE
 from autoprec.core.figures import against_stock, number, percent
+from autoprec.core.plan.fusions import COMPILED, FUSIONS, PADDING, UNLABELLED
 from autoprec.core.plan.names import LOSS, abbreviate, is_adapter, role
 from autoprec.core.plan.policy import EVERYWHERE, FP16_MAX, HEALTHY_BF16, STOCK_SCALE, Policy
 from autoprec.core.plan.remedies import REMEDIES, operand_format
@@ -46,11 +47,11 @@ def text(plan: Plan, is_saved: bool = False) -> str:
     top = _wrapped(verdict(plan), 3, "autoprec: ")
     top += _wrapped(headline(plan), 2, "  " if top else "autoprec: ")
     more = "as measured when the saved plan was made" if is_saved else "`autoprec report` and `plan.details` have more"
-    kept = [f"fused: {', '.join(plan.fused)}"] * bool(plan.fused) + _stored(plan, briefly=True)[:1]
+    kept = _speedups(plan) + _stored(plan, briefly=True)[:1]
     bottom = [line for one in (*_error_lines(plan)[-1:], _pace(plan)) for line in _wrapped(one, 2)]
     bottom = [*(line for one in kept for line in _wrapped(one, 1)), *bottom, f"  ({more})"]
     rows, room = [(policy, label) for label, policy, _ in _rows(plan.entries)], _LINES - len(top) - len(bottom)
-    if rows and room < 1:
+    while room < bool(rows):
         bottom, room = bottom[1:], room + 1
     width = max((len(policy) for policy, _ in rows), default=0)
     entries = [f"  {policy:<{width}}  {_end_of(label, _COLUMNS - width - 4)}" for policy, label in rows]
@@ -150,6 +151,13 @@ def storage_lines(plan: Plan) -> list[str]:
             f"update error against fp32, before a pass or a save rounds it: {percent(plan.update_error)}{noise}"
         )
     return lines
+
+
+def _speedups(plan: Plan) -> list[str]:
+    fused = [kind for kind in plan.fused if kind in FUSIONS]
+    skipped = [words for kind, words in ((PADDING, "padding"), (UNLABELLED, "unlabelled tokens")) if kind in plan.fused]
+    shortcuts = [f"skipped: {', '.join(skipped)}"] * bool(skipped) + ["layers compiled"] * (COMPILED in plan.fused)
+    return [f"fused: {', '.join(fused)}"] * bool(fused) + ["; ".join(shortcuts)] * bool(shortcuts)
 
 
 def _stored(plan: Plan, briefly: bool) -> list[str]:

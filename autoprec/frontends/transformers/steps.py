@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import Trainer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from autoprec._compat.patching import intercepted, patched
 from autoprec.core.guard import for_this_thread
+from autoprec.core.plan.fusions import PADDING, UNLABELLED
 from autoprec.core.tensors import copied
 from autoprec.core.trees import unwrap
 from autoprec.session.session import Batch, Session
+from autoprec.speedups import skipping
 
 _LIBRARIES = ("transformers.", "trl.", "autoprec.")
 
@@ -40,6 +44,9 @@ class TrainingSteps:
             session.add(model)
             session.add_optimizer(trainer.optimizer)
             session.state.count_from(trainer.state.global_step)
+            session.expect(
+                (trainer.state.max_steps - trainer.state.global_step) * trainer.args.gradient_accumulation_steps
+            )
             if self._records:
                 session.guard(model)
         whole_step = session.user_code(inputs) if self._records_whole_step else contextlib.nullcontext()
@@ -91,9 +98,10 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
         if trainer._computing_loss:
             return compute_loss(model, inputs, *args, **kwargs)
         outputs: list[Any] = []
+        reading = _what_is_read(trainer, model, args, kwargs)
 
         def compute() -> Any:
-            with patched(trainer, "_computing_loss", True), _sparing_outputs(trainer, model, args, kwargs):
+            with patched(trainer, "_computing_loss", True), for_this_thread(**reading):
                 # A copy, as `compute_loss` may pop the labels, or change a tensor in place.
                 result = compute_loss(model, copied(inputs), *args, **kwargs)
             if not (isinstance(result, tuple) and torch.is_grad_enabled()):
@@ -101,7 +109,7 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
             outputs[:] = result[1:]
             return result[0]
 
-        loss = handle(Batch(compute, inputs=inputs if isinstance(inputs, Mapping) else {}))
+        loss = handle(Batch(compute, inputs=inputs if isinstance(inputs, Mapping) else {}, unread=reading["unread"]))
         # The closure may live until its backward pass, and should not keep the outputs alive.
         extra, outputs[:] = tuple(outputs), []
         return (loss, *extra) if extra else loss
@@ -110,8 +118,26 @@ def intercepting_loss(trainer: Any, handle: Callable[[Batch], Any]) -> Iterator[
         yield
 
 
-def _sparing_outputs(trainer: Any, model: nn.Module, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[None]:
-    """Trainer's own `compute_loss` takes the model's loss and drops the rest."""
-    is_own = type(trainer).compute_loss is Trainer.compute_loss and not (args or kwargs.get("return_outputs"))
-    is_unread = is_own and trainer.label_smoother is None and trainer.compute_loss_func is None
-    return for_this_thread(only_loss_of=unwrap(model) if is_unread else None)
+def _what_is_read(trainer: Any, model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Trainer's own `compute_loss` takes the model's loss and drops the rest. TRL's for SFT takes sums over
+    labelled tokens, and its others never look at padding. A label smoother keeps the labels from the model."""
+    is_plain = not (args or kwargs.get("return_outputs") or trainer.label_smoother or trainer.compute_loss_func)
+    is_own = is_plain and type(trainer).compute_loss is Trainer.compute_loss
+    takes_sums = is_own or type(trainer).compute_loss.__module__ == "trl.trainer.sft_trainer"
+    unread = (PADDING, UNLABELLED)[: is_plain * (1 + takes_sums)]
+    return {"only_loss_of": unwrap(model) if is_own else None, "unread": unread}
+
+
+@contextlib.contextmanager
+def attention_that_repads() -> Iterator[None]:
+    """For the length of a run, since a checkpointed layer calls its attention function again in the backward pass."""
+    stock = dict(ALL_ATTENTION_FUNCTIONS)
+    ALL_ATTENTION_FUNCTIONS.update({name: functools.partial(skipping.attend, one) for name, one in stock.items()})
+    try:
+        yield
+    finally:
+        for name, function in stock.items():
+            # That takes off this instance's entry, and shows the one that is registered for all.
+            del ALL_ATTENTION_FUNCTIONS[name]
+            if ALL_ATTENTION_FUNCTIONS.get(name) is not function:
+                ALL_ATTENTION_FUNCTIONS[name] = function

@@ -24,7 +24,12 @@ from autoprec.frontends.transformers import construction
 from autoprec.frontends.transformers.checkpoints import CheckpointMixin
 from autoprec.frontends.transformers.data_parallel import SerialDataParallel
 from autoprec.frontends.transformers.logs import LogMixin
-from autoprec.frontends.transformers.steps import TrainingSteps, intercepting_loss, runs_user_code
+from autoprec.frontends.transformers.steps import (
+    TrainingSteps,
+    attention_that_repads,
+    intercepting_loss,
+    runs_user_code,
+)
 from autoprec.frontends.transformers.trl import TrlMixin
 from autoprec.session.session import Batch, Role, Session
 
@@ -122,10 +127,11 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         session.add_optimizer(None if self.is_deepspeed_enabled else self.optimizer, only=True)
         session.start(training=not self.is_deepspeed_enabled, audit=not self.is_deepspeed_enabled)
         start, steps = session.status.tally, TrainingSteps(self, session)
+        repads = attention_that_repads() if session.config.fuse else contextlib.nullcontext()
         # A trainer may generate its batches, even before the first step.
         guards = session.guard(self.model, calls=False)
         try:
-            with guards, session.computing(), self._true_logs(), patched(self, "training_step", steps):
+            with guards, session.computing(), self._true_logs(), patched(self, "training_step", steps), repads:
                 output = super()._inner_training_loop(*args, **kwargs)
         except BaseException:
             # A notebook keeps the traceback, and with it this run, which must not take the next cell's models.

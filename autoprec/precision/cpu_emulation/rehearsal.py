@@ -33,13 +33,15 @@ _installed: dict[_Install, tuple[torch.library.Library, int]] = {}
 
 
 @contextlib.contextmanager
-def rehearsal(device_type: str, fast: torch.dtype) -> Iterator[None]:
-    """Does nothing on a GPU or in an fp32 run. A bf16 run keeps the CPU's own rules, as stock does."""
+def rehearsal(device_type: str, fast: torch.dtype, has_fp16: bool = False) -> Iterator[None]:
+    """Does nothing on a GPU or in an fp32 run. A bf16 run keeps the CPU's own rules, as stock does, and its own
+    products too, unless they are slow or some module `has_fp16`."""
     if device_type != "cpu" or fast is torch.float32:
         yield
         return
     rules = _holding(cuda_rules) if fast is torch.float16 else contextlib.nullcontext()
-    with _holding(_either_format), rules, without_fused_encoders():
+    products = _holding(_products) if has_fp16 or fast in _slow_dtypes() else contextlib.nullcontext()
+    with products, _holding(_either_format), rules, without_fused_encoders():
         yield
 
 
@@ -65,10 +67,13 @@ def _holding(install: _Install) -> Iterator[None]:
                 library._destroy()
 
 
-def _either_format(library: torch.library.Library) -> None:
+def _products(library: torch.library.Library) -> None:
     for operator in operators(PRODUCTS):
         native = torch.library.get_kernel(operator, "CPU")
         library.impl(operator, functools.partial(_product, operator, native), "CPU", with_keyset=True)
+
+
+def _either_format(library: torch.library.Library) -> None:
     for operator in operators(WITHOUT_RULE):
         library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
     library.impl("_fused_rms_norm", rms_norm, "CPU")

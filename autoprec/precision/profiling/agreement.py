@@ -62,6 +62,11 @@ def _kind(error: Exception) -> type[Exception]:
 class _RollCall(LocalMode):
     sees_all = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or the compiler would leave a layer as it is."""
+        return True
+
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         self.has_failed = False

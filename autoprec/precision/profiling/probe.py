@@ -15,6 +15,7 @@ from autoprec.backends.shards import local, shape_of
 from autoprec.core.clock import now, without_collecting
 from autoprec.core.memory import is_out_of_memory
 from autoprec.core.own_errors import raise_if_own
+from autoprec.core.plan.fusions import COMPILED
 from autoprec.core.plan.policy import Policy
 from autoprec.core.plan.profile import Profile, Site, merge_profiles
 from autoprec.core.ranks import Ranks
@@ -58,6 +59,8 @@ class Batch:
     shares_graph: bool = False
     # Of what it gives the models. A closure's are known once it has run.
     sizes: Sizes = dataclasses.field(default_factory=dict)
+    # The kinds of skipping that its loss cannot notice.
+    unread: tuple[str, ...] = ()
 
     def forward_only(self) -> Batch:
         """The same pass without a graph."""
@@ -230,12 +233,28 @@ class Prober:
         return self._union(self._traced(batch, policies, Trace(profile), own_noise=True, fusions=fusions).faults())
 
     def seconds(self, batch: Batch, policies: Mapping[str, Policy], scale: float, fusions: tuple[str, ...]) -> float:
-        """How long a pass takes that nothing watches. An earlier one has shown what has to be undone."""
-        with self._quietly(batch, is_timed=True), self.models.trying(policies, fusions=fusions), without_collecting():
+        """How long a pass takes that nothing watches."""
+        with self._as_a_real_pass(batch, policies, fusions) as sketches, without_collecting():
+            sketches.are_wanted = False
             start = now(self.ranks.device)
             self._backward(batch, batch.run(), scale)
             seconds = now(self.ranks.device) - start
         return max(self.ranks.gather(seconds))
+
+    def unwatched(
+        self, batch: Batch, reference: Reference, policies: Mapping[str, Policy], scale: float, fusions: tuple[str, ...]
+    ) -> Trial:
+        """A `trial` that nothing watches, so that its layers can be compiled. It has no figure but its error."""
+        with self._as_a_real_pass(batch, policies, fusions) as sketches:
+            self._backward(batch, batch.run(), scale)
+            gradients = sketches.rows() / scale
+        apart, size = self.ranks.mean(distance(gradients, reference.gradients))
+        error = (math.sqrt(apart / size) if size else 0.0) if math.isfinite(apart) else math.inf
+        return Trial(math.isfinite(apart), error, gradients=gradients)
+
+    def forward_in_fp32(self, batch: Batch, fusions: tuple[str, ...]) -> None:
+        with self._quietly(batch := batch.forward_only()), self.in_fp32(fusions), InFp32():
+            batch.run()
 
     @property
     def device_name(self) -> str:
@@ -260,11 +279,11 @@ class Prober:
                 self._backward(batch, outputs, 1.0)
 
     @contextlib.contextmanager
-    def in_fp32(self) -> Iterator[None]:
+    def in_fp32(self, fusions: tuple[str, ...] = ()) -> Iterator[None]:
         """All that an fp32 pass needs apart from its dispatch mode."""
         models, dtype = self.models, DTYPES[self.models.precision.fast]
         with (
-            models.trying({}, fast=Policy.FP32, measuring=True),
+            models.trying({}, fast=Policy.FP32, measuring=True, fusions=fusions),
             self.fallbacks.half_only.in_16_bits(models, dtype),
             dense_flex_attention(),
             true_fp32(models.precision.device_type),
@@ -314,6 +333,18 @@ class Prober:
         can_page = not (self.models.backend.moves_weights or lacking(Feature.RECORDS))
         paging = Paging().running() if (offload or self.fallbacks.offload) and can_page else _NOTHING
         with paging, self._quietly(batch, in_fp32=True) as sketches, self.in_fp32():
+            yield sketches
+
+    @contextlib.contextmanager
+    def _as_a_real_pass(
+        self, batch: Batch, policies: Mapping[str, Policy], fusions: tuple[str, ...]
+    ) -> Iterator[Sketches]:
+        """An earlier pass has shown what has to be undone."""
+        with (
+            self._quietly(batch, is_timed=True) as sketches,
+            self.models.trying(policies, fusions=fusions),
+            torch.compiler.set_stance("default" if COMPILED in fusions else "force_eager"),
+        ):
             yield sketches
 
     def _traced(
@@ -366,7 +397,6 @@ class Prober:
             stack.enter_context(self.gradients.set_aside())
             stack.enter_context(without_hooks(self.gradients.weights))
             sketches = Sketches(self._trained(batch), self.ranks.device)
-            sketches.are_wanted = not is_timed
             stack.enter_context(sketches.taking(self.models.backend.shards_gradients, in_fp32))
             stack.enter_context(_NOTHING if own_noise or is_timed else alike_in_any_dtype())
             stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -22,7 +22,7 @@ from autoprec.core.layers import linear_kind
 from autoprec.core.plan.names import LOSS, OTHER_MODEL, bare, is_adapter
 from autoprec.core.plan.plan import ModelId, Plan
 from autoprec.core.plan.policy import EVERYWHERE, Policy, fast_format, width
-from autoprec.core.plan.remedies import PRODUCTS, uses_fp32
+from autoprec.core.plan.remedies import PRODUCTS, operand_format, uses_fp32
 from autoprec.core.trees import named_modules, unwrap
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.precision.regions import regions
@@ -353,4 +353,5 @@ def _under(precision: RunPrecision, policies: Mapping[str, Policy]) -> RunPrecis
         fast=fast,
         requested=None if fast is requested else requested,
         has_fp32_modules=any(map(uses_fp32, policies.values())),
+        has_fp16_modules=any(operand_format(one, fast) is Policy.FP16 for one in policies.values()),
     )

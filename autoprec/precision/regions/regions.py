@@ -10,6 +10,7 @@ call sub-models directly, and the fp32 pass must be able to turn autocast off.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ from autoprec.precision.regions.linear import keep_trainable_layout, linear
 from autoprec.precision.regions.resolver import RegionSpec, RunPrecision, around_foreign_forward, resolve
 from autoprec.precision.regions.rewrites import Rewrites
 from autoprec.precision.regions.tf32 import without_tf32
-from autoprec.speedups import fusions
+from autoprec.speedups import fusions, shortcuts
 from autoprec.weights import fp32_copies
 
 
@@ -47,8 +48,13 @@ class Region(Wrapper):
         if (spec := self.spec) is None:
             return self.call_inner(*args, **kwargs)
         # Most regions are there for a fusion alone.
-        if spec.fused and spec.follows_caller and not spec.rewrites:
+        if spec.fused and spec.follows_caller and not (spec.rewrites or spec.shortcut):
             return self._own_arithmetic(spec, args, kwargs)
+        if spec.shortcut and not torch.compiler.is_compiling():
+            return shortcuts.call(self.module, spec.shortcut, functools.partial(self._planned, spec), args, kwargs)
+        return self._planned(spec, *args, **kwargs)
+
+    def _planned(self, spec: RegionSpec, /, *args: Any, **kwargs: Any) -> Any:
         compiling = torch.compiler.is_compiling()
         if spec.precision.exported != "plan" and (_is_exporting() if compiling else torch.jit.is_tracing()):
             return self._as_in_stock(spec, args, kwargs)
@@ -142,7 +148,7 @@ def _is_exporting() -> bool:
 def conditions(precision: RunPrecision) -> Iterator[None]:
     """The process-wide settings that passes need, forward and backward: rehearsal on a CPU, and true fp32."""
     exact = without_tf32(precision.device_type) if precision.has_fp32_modules else contextlib.nullcontext()
-    with rehearsal(precision.device_type, DTYPES[precision.fast]), exact:
+    with rehearsal(precision.device_type, DTYPES[precision.fast], precision.has_fp16_modules), exact:
         yield
 
 

@@ -12,13 +12,14 @@ from torch import nn
 from autoprec._compat.pickles import Pickled, current_region_fields
 from autoprec.backends.shards import gathered, is_gathered, shape_of
 from autoprec.core.layers import is_quantized, linear_kind
+from autoprec.core.plan.fusions import COMPILED
 from autoprec.core.plan.policy import Policy
 from autoprec.core.plan.remedies import PRODUCTS, REMEDIES, operand_format
 from autoprec.core.tensors import DTYPES, HALVES
 from autoprec.core.trees import is_collection, layers_of
 from autoprec.core.wrapper import has_own_forward
 from autoprec.precision.regions.rewrites import calls_attention, holds_experts, imports_attention
-from autoprec.speedups import fusions
+from autoprec.speedups import fusions, shortcuts
 from autoprec.weights import fp32_copies
 
 # A wide module sees its children's weights in fp32, as it may use them or cast to their dtype.
@@ -42,6 +43,7 @@ class RunPrecision(Pickled):
     requested: Policy | None = None
     # Whether a 16-bit run's plan has any module multiply in fp32, as the reflection of centred keys does too.
     has_fp32_modules: bool = False
+    has_fp16_modules: bool = False
     # The kinds of fusion that are in force.
     fusions: tuple[str, ...] = ()
     # What `torch.export` and `jit.trace` record: the plan, accelerate's autocast around the model, or the plain model.
@@ -84,6 +86,8 @@ class RegionSpec(Pickled):
     fused: fusions.Fused | None = None
     # Whether the module is the whole model.
     is_root: bool = False
+    # Its part in skipping tokens or compiling.
+    shortcut: shortcuts.Parts = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(current_region_fields(state))
@@ -93,8 +97,11 @@ def resolve(
     model: nn.Module, policies: Mapping[nn.Module, Policy], precision: RunPrecision
 ) -> dict[nn.Module, RegionSpec]:
     """The modules of `model` that need a region, each with its spec."""
-    resolver = _Resolver(policies, precision)
+    resolver, parts_of = _Resolver(policies, precision), shortcuts.parts_in(model, precision.fusions)
+    resolver.compiled = {one for layer, parts in parts_of.items() if COMPILED in parts for one in layer.modules()}
     resolver.visit(model, precision.fast, root=True)
+    for module, parts in parts_of.items():
+        resolver.specs[module] = dataclasses.replace(resolver.specs.get(module) or resolver.following(), shortcut=parts)
     return resolver.specs
 
 
@@ -115,6 +122,8 @@ class _Resolver:
         self.policies = policies
         self.precision = precision
         self.specs: dict[nn.Module, RegionSpec] = {}
+        # The compiler fuses these by itself.
+        self.compiled: set[nn.Module] = set()
 
     def visit(self, module: nn.Module, outer: Policy, root: bool = False) -> None:
         """Resolve `module`, whose caller multiplies in the format `outer`, and all inside it."""
@@ -146,18 +155,18 @@ class _Resolver:
                 self.precision, policy, wide, fp32_outputs, entry_point, product, weights, is_root=root, **rewriting
             )
         elif rewriting["rewrites"]:
-            self.specs[module] = self._following(**rewriting)
+            self.specs[module] = self.following(**rewriting)
         elif fp32_copies.has_half_statistics(module):
             self.specs[module] = RegionSpec(
                 self.precision, policy, True, False, weights=_slots(module), follows_input=not wide
             )
-        may_fuse = self.precision.fusions and not wide and has_own_forward(module)
+        may_fuse = self.precision.fusions and not wide and has_own_forward(module) and module not in self.compiled
         if may_fuse and (fused := fusions.find(module, self.precision.fusions, self.policies)):
-            self.specs[module] = dataclasses.replace(self.specs.get(module) or self._following(), fused=fused)
+            self.specs[module] = dataclasses.replace(self.specs.get(module) or self.following(), fused=fused)
         for child in layers_of(module):
             self.visit(child, operand_format(policy, fast))
 
-    def _following(self, **rewriting: Any) -> RegionSpec:
+    def following(self, **rewriting: Any) -> RegionSpec:
         precision = self.precision
         return RegionSpec(precision, precision.fast, wide=False, fp32_outputs=False, follows_caller=True, **rewriting)
 

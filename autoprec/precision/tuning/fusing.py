@@ -22,7 +22,11 @@ from autoprec.speedups.choosing import Kinds
 
 def with_fusions(trials: Trials, fit: Fit, limit: float) -> Fit:
     """`fit` is that of a pass without any, and may be off by `limit`. A kind that has been dropped stays so."""
-    before, counts = fit.plan.fusions, _candidates(trials.prober.models, fit)
+    before, counts = (
+        tuple(one for one in fit.plan.fusions if one.kind in FUSIONS),
+        _candidates(trials.prober.models, fit),
+    )
+    in_force = tuple(one.kind for one in before if not one.dropped)
     dropped = {fusion.kind: fusion.dropped for fusion in before if fusion.dropped}
     is_estimated = getattr(fit.plan.estimate, "unfused_cost", None) is not None
 
@@ -31,14 +35,15 @@ def with_fusions(trials: Trials, fit: Fit, limit: float) -> Fit:
 
     @functools.cache
     def tried(kinds: Kinds) -> Fit:
-        return trials.fused(fit, kinds, estimates=not (is_estimated and kinds == fit.plan.fused))
+        return trials.fused(fit, kinds, estimates=not (is_estimated and kinds == in_force))
 
-    dropped |= choosing.inexact(left(), lambda kinds: _fault(trials, tried(kinds), fit, limit))
+    dropped |= choosing.inexact(left(), lambda kinds: fault_of(trials, tried(kinds), fit, limit))
     if not before and trials.can_be_timed:
         dropped |= choosing.slower(left(), lambda kinds: trials.time_again(fit.plan.policies, fit.scale, kinds))
     result = tried(left()) if left() else _unfused(fit)
     fusions = tuple(Fusion(kind, counts[kind], dropped.get(kind)) for kind in FUSIONS if counts[kind])
     timing = result.plan.timing if fusions == before else None
+    fusions += tuple(one for one in fit.plan.fusions if one.kind not in FUSIONS)
     return dataclasses.replace(result, plan=dataclasses.replace(result.plan, fusions=fusions, timing=timing))
 
 
@@ -53,10 +58,14 @@ def with_timing(trials: Trials, fit: Fit) -> Fit:
     return dataclasses.replace(fit, plan=plan)
 
 
+def is_compiled(models: Models) -> bool:
+    """By the user."""
+    return bool(models.compiled) or any(module._compiled_call_impl is not None for module in models.names)
+
+
 def _candidates(models: Models, fit: Fit) -> Counter[str]:
     """How many modules each kind suits. A model that is compiled needs none."""
-    is_compiled = models.compiled or any(module._compiled_call_impl is not None for module in models.names)
-    if is_compiled or fit.plan.fast is Policy.FP32:
+    if is_compiled(models) or fit.plan.fast is Policy.FP32:
         return Counter()
     with models.trying(fit.plan.policies, fusions=tuple(FUSIONS)):
         return Counter(kind for model in models.having(Role.TRAINED) for kind in regions.fused_in(model))
@@ -69,7 +78,7 @@ def _unfused(fit: Fit) -> Fit:
     return dataclasses.replace(fit, plan=dataclasses.replace(fit.plan, estimate=estimate))
 
 
-def _fault(trials: Trials, tried: Fit, fit: Fit, limit: float) -> str | None:
+def fault_of(trials: Trials, tried: Fit, fit: Fit, limit: float) -> str | None:
     if not math.isfinite(tried.error):
         return "a pass with that failed"
     if not is_as_exact(tried.error, fit.error, limit):

@@ -93,6 +93,19 @@ class Trials:
         return self._prober
 
     @property
+    def batch(self) -> Batch:
+        return self._batch
+
+    def against_new_reference(self) -> Trials:
+        """For the same batch, after a change to the models."""
+        return Trials(self._prober, self._batch, self._prober.reference(self._batch), self._planner, self._scaled)
+
+    def unwatched(self, fit: Fit, kinds: tuple[str, ...]) -> Fit:
+        """`fit`, as its batch fares with these speed-ups in a pass that may be compiled."""
+        trial = self._prober.unwatched(self._batch, self._reference, fit.plan.policies, fit.scale, kinds)
+        return dataclasses.replace(fit, error=trial.error, trial=trial)
+
+    @property
     def profile(self) -> Profile:
         return self._reference.profile
 

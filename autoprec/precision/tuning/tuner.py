@@ -30,7 +30,9 @@ from autoprec.precision.regions.auxiliary import AuxiliaryModel
 from autoprec.precision.tuning import announcements, causes
 from autoprec.precision.tuning.accuracy import Accuracy, Unrepeatable, is_erratic, is_plain_bf16
 from autoprec.precision.tuning.fusing import with_fusions, with_timing
+from autoprec.precision.tuning.shortcuts import with_shortcuts
 from autoprec.precision.tuning.trials import Fit, Trials
+from autoprec.speedups.compiling import REPAYING_SECONDS
 
 # Multiples of the error that is allowed. Under the first, one batch leaves no doubt about the next.
 _COMFORTABLE = 0.25
@@ -71,6 +73,8 @@ class Tuner:
         self._for_this_step: dict[str, Policy] = {}
         # Whether this rank has widened its plan alone, as in an evaluation that only it ran.
         self.diverged = False
+        # How many batches the run is yet to train on, as of its start. 0 if that is not known.
+        self.planned_batches = 0
         self._config, self._planner, self._scaler, self._journal = config, planner, scaler, journal
 
     @property
@@ -324,11 +328,26 @@ class Tuner:
             self._for_this_step = trials.all_in_fp32(fit)
             announcements.tell_of_waiting(self._journal, self.progress.unconfirmed, bool(self._for_this_step))
         elif trials.prober.gradients.optimizers and math.isfinite(fit.error):
-            fit = with_fusions(trials, fit, self._threshold_for(fit.plan)) if self._config.fuse else fit
+            if self._config.fuse:
+                fit = with_fusions(trials, fit, limit := self._threshold_for(fit.plan))
+                fit = with_shortcuts(
+                    trials, fit, limit, self._repays_compiling(trials, fit), self._config.compile is True
+                )
             fit = with_timing(trials, fit)
         if fit.plan.fast is not self.plan.fast:
             self._go_over_to_fp16(fit)
         return fit, Verification(fit.error, caveat, is_unconfirmed=accuracy.is_unconfirmed)
+
+    def _repays_compiling(self, trials: Trials, fit: Fit) -> bool:
+        """A run of unknown length is taken to go on for as long again. The times are the slowest rank's on all."""
+        if self._config.compile != "auto":
+            return bool(self._config.compile)
+        if trials.prober.ranks.device.type != "cuda" or not trials.can_be_timed:
+            return False
+        timing = fit.plan.timing
+        batches = self.planned_batches or self.progress.steps * (timing.batches if timing else 1)
+        seconds = timing.passes if timing else trials.best_time(fit.plan.policies, fit.scale, fit.plan.fused)
+        return batches * seconds >= REPAYING_SECONDS
 
     def _threshold_for(self, plan: Plan) -> float:
         tolerance = self._config.target_error or math.inf

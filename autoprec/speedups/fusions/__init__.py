@@ -24,7 +24,7 @@ Fused = tuple[str, tuple[Any, ...]]
 
 def find(module: nn.Module, kinds: Collection[str], planned: Container[nn.Module]) -> Fused | None:
     """The fusion for `module`, unless it would skip a module that is `planned` to have a policy of its own."""
-    for kind in kinds:
+    for kind in filter(KINDS.__contains__, kinds):
         if (form := KINDS[kind].find(module)) is not None:
             covered = list(KINDS[kind].covered(module, form))
             is_free = not any(one in planned or (one is not module and has_own_gather(one)) for one in covered)
