@@ -156,6 +156,17 @@ def batch(seed=0, rare=False, left_padding=0, rows=4, length=12):
     return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
+def padded(seed, side="right", labels_padding=False, length=12):
+    """Its rows differ in length, and the first has a prompt that is not trained on."""
+    found = batch(seed, length=length)
+    for row, real in enumerate([length, 7, 4 + seed % 3, 9]):
+        padding = slice(real, None) if side == "right" else slice(0, length - real)
+        found["input_ids"][row, padding] = found["attention_mask"][row, padding] = 0
+        found["labels"][row, padding] = 0 if labels_padding else -100
+    found["labels"][0, :5] = found["labels"][:, 0] = -100
+    return found
+
+
 def rows(batches):
     """A dataset that gives these batches back, when read in order in fours."""
     return [{key: value[i] for key, value in one.items()} for one in batches for i in range(len(one["labels"]))]

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import cases
 import simulated_cuda
 import torch
 import transformers as tf
@@ -139,6 +140,21 @@ def trained(*args, resume=None, **kwargs):
     trainer = trainer_for(*args, **kwargs)
     trainer.train(resume_from_checkpoint=resume)
     return trainer
+
+
+def gradient_errors_under_trainer(model, batches, folder, kind=AutoPrecTrainer, extra=None, **changes):
+    """Those of each step, and the trainer."""
+    exact, errors = [fp32_gradients(model, [batch]) for batch in batches], []
+
+    class Watch(tf.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            errors.append(gradient_error(gradients(model), exact[state.global_step]))
+
+    settings = {"learning_rate": 0.0, "max_grad_norm": 0.0, **changes}
+    trainer = trainer_for(model, cases.rows(batches), folder, kind, extra, **settings)
+    trainer.add_callback(Watch)
+    trainer.train()
+    return errors, trainer
 
 
 def in_fp32(model, data, folder, **changes):

@@ -29,6 +29,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 import autoprec
 from autoprec import AutoPrec, AutoPrecAccelerator, AutoPrecError, AutoPrecPlugin, AutoPrecTrainer
 from autoprec.core.hardware import Hardware
+from autoprec.speedups import compiling
 from benchmarks.instruments import gradient_error, gradients
 
 CALM = [cases.batch(seed) for seed in range(20)]
@@ -84,6 +85,35 @@ def loop_with_a_bad_batch_on_one_rank(folder, sharded):
     assert [error == math.inf for error in found] == [False, True, False, False, True, False]
     assert_like_fp32([error for error in found if error < math.inf])
     assert_agree(accelerator.autoprec.state_dict())
+
+
+def ranks_skip_and_compile_alike(folder, sharded):
+    """Only rank 1 has padding, and then only its compiler fails."""
+    batches = [cases.padded(seed) if seed % 2 else cases.batch(seed) for seed in range(8)]
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2}} if sharded else {}
+    for breaks in (True, False):
+
+        def compiler(graph, inputs, breaks=breaks):
+            if breaks and dist.get_rank() == 1:
+                raise OSError("no C++ compiler was found")
+            return graph.forward
+
+        AcceleratorState._reset_state(True)
+        compiling._graphs_for.cache_clear()
+        with mock.patch("torch._inductor.compile_fx.compile_fx", compiler):
+            norms = []
+            for config in ({"fuse": False}, {"compile": True}):
+                args = arguments(folder, learning_rate=1e-3, **fsdp)
+                trainer = AutoPrecTrainer(cases.causal(), args, train_dataset=cases.rows(batches), autoprec=config)
+                trainer.train()
+                norms.append(logged(trainer, "grad_norm"))
+        assert norms[1] == pytest.approx(norms[0], rel=0.01)
+        assert_agree(trainer.autoprec.plan.fusions)
+        if not sharded or hasattr(FSDPModule, "reset_iter_state"):
+            assert {"padding", "compiled"} & set(trainer.autoprec.plan.fused) == {
+                "padding",
+                *["compiled"] * (not breaks),
+            }
 
 
 def loop_resumes(folder, sharded):
@@ -430,6 +460,7 @@ SCENARIOS = [
     one_rank_runs_out_of_memory_while_measuring,
     loop_with_an_overflow_on_one_rank,
     loop_with_a_bad_batch_on_one_rank,
+    ranks_skip_and_compile_alike,
     loop_resumes,
     trainer_recovers_and_resumes,
     plain_loop_accumulates_without_sync,

@@ -58,6 +58,7 @@ PATCHES = {
         Patch("torchmetrics' Metric", "__hash__", "keep it in a table of modules while its state changes"),
     ),
     "during a call or a step": (
+        Patch("a layer", "_gradient_checkpointing_func", "compile inside its checkpoint"),
         Patch("a Trainer", "training_step compute_loss", "route its batches through the run"),
         Patch("TrainingArguments", "logging_nan_inf_filter *_full_eval push_to_hub", "log a NaN, and cast no weight"),
         Patch("accelerate's state", "_mixed_precision *_policy", "leave shards in bf16, or a model's weights uncast"),

@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoprec._compat.torch_private import compiler_setting, has_hooks, is_transformed_or_traced, mark_dynamic
+from autoprec._compat.patching import patched
+from autoprec._compat.torch_private import (
+    compiler_setting,
+    has_hooks,
+    in_backward,
+    is_transformed_or_traced,
+    mark_dynamic,
+    node_being_recomputed,
+)
 from autoprec.core import registry
 from autoprec.core.guard import this_thread
 from autoprec.core.journal import logger
@@ -38,16 +46,21 @@ def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 def call_layer(layer: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Only a training pass is compiled. A cache would need a graph for each layer, and a hook would be traced once."""
-    is_plain = layer.training and torch.is_grad_enabled() and not is_transformed_or_traced()
-    if not is_plain or any(map(is_cache, (*args, *kwargs.values()))) or has_hooks(_parts(layer)):
+    if not layer.training or any(map(is_cache, (*args, *kwargs.values()))) or has_hooks(_parts(layer)):
         return run(*args, **kwargs)
-    if this_thread.taken is not None:
-        this_thread.taken.add(COMPILED)
     graphs = _graphs_for(class_forward(layer))
-    for tensor in tensors_in((args, kwargs), deep=True):
-        # Rows and tokens come first, except in a mask, which has the tokens last.
-        mark_dynamic(tensor, (0, 2, 3) if tensor.ndim == 4 else range(min(tensor.ndim, 2)))
-    return graphs.call(run, args, kwargs)
+    # Newer releases of transformers checkpoint inside `forward`, and older ones around it.
+    checkpoint = vars(layer).get("_gradient_checkpointing_func") if type(layer).__call__ is nn.Module.__call__ else None
+    if checkpoint is None or not layer.gradient_checkpointing or not torch.is_grad_enabled():
+        return graphs.call(run, *args, **kwargs)
+
+    def around_compiled(function: Any, *inputs: Any) -> Any:
+        keywords = getattr(function, "keywords", {})
+        plain = functools.partial(function.func, *function.args) if keywords else function
+        return checkpoint(functools.partial(graphs.call, plain, **keywords), *inputs)
+
+    with patched(layer, "_gradient_checkpointing_func", around_compiled):
+        return run(*args, **kwargs)
 
 
 def _parts(layer: nn.Module) -> Iterator[nn.Module]:
@@ -72,6 +85,7 @@ def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
 class _Graphs:
     """Those of one class of layer. While a pass is on trial, a compiler's failure is its caller's to see."""
 
+    has_graphs: bool = False
     has_failed: bool = False
     has_said: bool = False
 
@@ -80,9 +94,19 @@ class _Graphs:
         own = types.FunctionType(_call.__code__.replace(), globals())
         self._compiled = torch.compile(own, backend=self._compile, options={"guard_filter_fn": _guards_to_keep})
 
-    def call(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A reentrant checkpoint's first pass has no gradients, and its second must draw the same dropout masks.
+        is_reentered = in_backward() and node_being_recomputed() is None
+        if not torch.is_grad_enabled() or is_reentered or is_transformed_or_traced():
+            return run(*args, **kwargs)
+        for tensor in tensors_in((args, kwargs), deep=True):
+            # Rows and tokens come first, except in a mask, which has the tokens last.
+            mark_dynamic(tensor, (0, 2, 3) if tensor.ndim == 4 else range(min(tensor.ndim, 2)))
         if registry.is_measuring():
-            return self._compiled(run, args, kwargs)
+            output = self._compiled(run, args, kwargs)
+            if this_thread.taken is not None and self.has_graphs:
+                this_thread.taken.add(COMPILED)
+            return output
         if not self.has_failed:
             try:
                 return self._compiled(run, args, kwargs)
@@ -100,7 +124,9 @@ class _Graphs:
             logger.info("autoprec: compiling the layers for inputs of a new form, which holds up this one step.")
         # Otherwise a failure would show only in the middle of the backward pass.
         with compiler_setting("force_non_lazy_backward_lowering", True):
-            return importlib.import_module("torch._inductor.compile_fx").compile_fx(graph, inputs)
+            compiled = importlib.import_module("torch._inductor.compile_fx").compile_fx(graph, inputs)
+        self.has_graphs = True
+        return compiled
 
 
 @functools.cache

@@ -1,42 +1,17 @@
 """Skipping padding, and the head's work on tokens without a label, under Trainer and TRL."""
 
-import copy
-
 import cases
 import pytest
 import torch
 import transformers as tf
 from datasets import Dataset
-from support import arguments, assert_like_fp32, fp32_gradients, logged, trainer_for
+from support import arguments, assert_like_fp32, gradient_errors_under_trainer, logged, trainer_for
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from autoprec import AutoPrecTrainer, with_autoprec
-from benchmarks.instruments import gradient_error, gradients
 
 BOTH = ("padding", "unlabelled")
-
-
-def padded(seed, side="right", labels_padding=False):
-    batch = cases.batch(seed)
-    for row, length in enumerate([12, 7, 4 + seed % 3, 9]):
-        padding = slice(length, None) if side == "right" else slice(0, 12 - length)
-        batch["input_ids"][row, padding] = batch["attention_mask"][row, padding] = 0
-        batch["labels"][row, padding] = 0 if labels_padding else -100
-    batch["labels"][0, :5] = batch["labels"][:, 0] = -100
-    return batch
-
-
-class Watch(tf.TrainerCallback):
-    """Each step's gradient error, and the numbers of tokens that the last of the matrix products have had."""
-
-    def __init__(self, model, batches):
-        self.exact, self.batches, self.errors = copy.deepcopy(model), batches, []
-
-    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-        self.errors.append(
-            gradient_error(gradients(model), fp32_gradients(self.exact, [self.batches[state.global_step]]))
-        )
 
 
 class Rows(torch.utils._python_dispatch.TorchDispatchMode):
@@ -54,9 +29,7 @@ class Rows(torch.utils._python_dispatch.TorchDispatchMode):
 
 def run(model, batches, folder, kind=AutoPrecTrainer, config=None, **changes):
     """The plan, and the rows of the products in the last step."""
-    watch, rows = Watch(model, batches), Rows()
-    settings = {"learning_rate": 0.0, "max_grad_norm": 0.0, **changes}
-    trainer = trainer_for(model, cases.rows(batches), folder, kind, {"autoprec": config}, **settings)
+    rows = Rows()
 
     class Last(tf.TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
@@ -67,10 +40,9 @@ def run(model, batches, folder, kind=AutoPrecTrainer, config=None, **changes):
             if state.global_step == len(batches) - 1:
                 rows.__exit__(None, None, None)
 
-    trainer.add_callback(Last)
-    trainer.add_callback(watch)
-    trainer.train()
-    assert_like_fp32(watch.errors, 0.01)
+    extra = {"autoprec": config, "callbacks": [Last]}
+    errors, trainer = gradient_errors_under_trainer(model, batches, folder, kind, extra, **changes)
+    assert_like_fp32(errors, 0.01)
     return trainer.autoprec.plan, rows.seen
 
 
@@ -89,7 +61,7 @@ MODELS = {
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", MODELS)
 def test_only_the_tokens_that_count_are_computed(name, side, tmp_path, device):
-    batches = [padded(seed, side) for seed in range(4)]
+    batches = [cases.padded(seed, side) for seed in range(4)]
     plan, rows = run(MODELS[name](), batches, tmp_path, device=device, gradient_checkpointing=side == "left")
     assert shortcuts(plan) == BOTH
     # The last padding on the left predicts a row's first token, which has a label here.
@@ -100,7 +72,7 @@ def test_only_the_tokens_that_count_are_computed(name, side, tmp_path, device):
 
 
 def test_a_plan_holds_while_tokens_are_skipped(tmp_path):
-    plan, _ = run(cases.gemma3(), [padded(seed) for seed in range(5)], tmp_path)
+    plan, _ = run(cases.gemma3(), [cases.padded(seed) for seed in range(5)], tmp_path)
     assert plan.entries
     assert shortcuts(plan) == BOTH
 
@@ -110,14 +82,14 @@ def test_an_encoder_skips_padding(tmp_path):
     config = tf.BertConfig(
         **{**cases.SIZES, "intermediate_size": 48}, hidden_dropout_prob=0, attention_probs_dropout_prob=0
     )
-    batches = [{**padded(seed), "labels": torch.tensor([0, 1, 1, 1])} for seed in range(3)]
+    batches = [{**cases.padded(seed), "labels": torch.tensor([0, 1, 1, 1])} for seed in range(3)]
     plan, rows = run(tf.BertForSequenceClassification(config), batches, tmp_path)
     assert shortcuts(plan) == ("padding",)
     assert rows[48] == int(batches[-1]["attention_mask"].sum())
 
 
 def test_later_batches_may_be_dense_or_have_labels_on_their_padding(tmp_path):
-    batches = [padded(0), padded(1), cases.batch(2), padded(3, labels_padding=True)]
+    batches = [cases.padded(0), cases.padded(1), cases.batch(2), cases.padded(3, labels_padding=True)]
     plan, rows = run(MODELS["llama"](), batches, tmp_path)
     assert shortcuts(plan) == BOTH
     assert rows[48] == 48
@@ -137,7 +109,7 @@ class Smoothing(nn.Module):
 def test_a_model_that_mixes_tokens_outside_attention_is_found_out(tmp_path):
     model = MODELS["llama"]()
     model.model.layers[1].mlp = Smoothing(model.model.layers[1].mlp)
-    plan, rows = run(model, [padded(seed) for seed in range(3)], tmp_path)
+    plan, rows = run(model, [cases.padded(seed) for seed in range(3)], tmp_path)
     assert "mixes tokens outside attention" in plan.details
     assert (shortcuts(plan), rows[48]) == (("unlabelled",), 48)
 
@@ -161,7 +133,9 @@ def test_nothing_is_skipped_where_the_user_could_see_it(reader, tmp_path):
     if reader == "hook":
         model.model.norm.register_forward_hook(look)
     kind = {"own loss": with_autoprec(OwnLoss), "later hook": Later}.get(reader, AutoPrecTrainer)
-    plan, rows = run(model, [padded(seed) for seed in range(3)], tmp_path, kind, {"fuse": reader != "fuse: false"})
+    plan, rows = run(
+        model, [cases.padded(seed) for seed in range(3)], tmp_path, kind, {"fuse": reader != "fuse: false"}
+    )
     assert shortcuts(plan) == BOTH * (reader == "later hook")
     assert (rows[48], rows[cases.VOCABULARY]) == (48, 48)
     assert shapes <= {(4, 12)}
@@ -169,7 +143,7 @@ def test_nothing_is_skipped_where_the_user_could_see_it(reader, tmp_path):
 
 def test_dropout_does_not_keep_a_shortcut_from_being_verified(tmp_path):
     model = cases.lora(cases.causal(attention_dropout=0.2), lora_dropout=0.2)
-    trainer = trainer_for(model, cases.rows([padded(seed) for seed in range(2)]), tmp_path)
+    trainer = trainer_for(model, cases.rows([cases.padded(seed) for seed in range(2)]), tmp_path)
     trainer.train()
     assert shortcuts(trainer.autoprec.plan) == BOTH
     assert {module.p for module in model.modules() if isinstance(module, nn.Dropout)} == {0.2}
@@ -178,7 +152,7 @@ def test_dropout_does_not_keep_a_shortcut_from_being_verified(tmp_path):
 def test_a_quantized_base_skips_too(tmp_path):
     def losses(fuse):
         model = cases.lora(cases.quantized(cases.causal(hidden_size=64), tmp_path / "base", 4))
-        data = cases.rows([padded(seed) for seed in range(4)])
+        data = cases.rows([cases.padded(seed) for seed in range(4)])
         trainer = trainer_for(model, data, tmp_path, extra={"autoprec": {"fuse": fuse}}, learning_rate=1e-2)
         trainer.train()
         assert shortcuts(trainer.autoprec.plan) == BOTH * fuse

@@ -30,7 +30,7 @@ _ALIKE = 1e-4
 _NOT_TAKEN = {
     PADDING: "the model has hooks or eager attention, or its padding has labels",
     UNLABELLED: "the model has hooks, or another loss than the next token's",
-    COMPILED: "the layers have hooks, or are given a cache. Pass use_cache=False",
+    COMPILED: "the layers have hooks, a cache or a reentrant checkpoint. Pass use_cache=False, or use_reentrant=False",
 }
 
 
@@ -78,6 +78,8 @@ def with_shortcuts(trials: Trials, fit: Fit, limit: float, compiles: bool, must_
         timed = tuple(kind for kind in left() if kind in group and kind in new)
         others = fused + tuple(kind for kind in left() if kind not in timed and (kind != COMPILED or COMPILED in group))
         dropped |= _slower(trials, fit, timed, others)
+    # A reason may name one rank's error.
+    dropped = prober.ranks.gather(dropped)[0] if dropped.keys() - known.keys() else dropped
     # What this batch could not show stays as it was.
     found = known | {kind: Fusion(kind, count, dropped.get(kind)) for kind, count in counts.items()}
     fusions = (
