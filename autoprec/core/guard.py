@@ -35,6 +35,8 @@ class _Thread(threading.local):
     unread: tuple[str, ...] = ()
     # Where the shortcuts that a pass takes note their kind, if anybody asks.
     taken: set[str] | None = None
+    # Whether attention gets its mask even where that hides nothing from the tokens that count.
+    keeps_masks: bool = False
     # The file and line from which the operation that it is replaying was recorded.
     replayed_line: tuple[str, int] | None = None
 

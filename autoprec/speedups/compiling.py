@@ -63,11 +63,13 @@ def call_layer(layer: nn.Module, run: Callable[..., Any], /, *args: Any, **kwarg
         return run(*args, **kwargs)
 
 
-def _parts(layer: nn.Module) -> Iterator[nn.Module]:
-    for part in layer._modules.values():
-        if part is not None:
-            yield part
-            yield from _parts(part) if part._modules else ()
+def _parts(layer: nn.Module) -> list[Any]:
+    """In a quarter of the time that `modules()` takes, which counts where the host is the limit."""
+    parts: list[Any] = [layer]
+    for part in parts:
+        if part._modules:
+            parts += [one for one in part._modules.values() if one is not None]
+    return parts[1:]
 
 
 def _call(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -12,7 +12,8 @@ from autoprec.core.plan.fusions import COMPILED, PADDING, UNLABELLED
 from autoprec.speedups import compiling, skipping
 
 Parts = tuple[str, ...]
-"""For a model, the kinds of skipping. For its backbone and its layers, some of the words below, and `COMPILED`."""
+"""For a model, the kinds of skipping, and whether it is causal. For its backbone and its layers, some of the words
+below, and `COMPILED`."""
 
 _BACKBONE, _SKIPS, _FIRST, _LAST = "backbone", "skips", "first", "last"
 
@@ -21,6 +22,7 @@ def parts_in(model: nn.Module, kinds: Collection[str]) -> dict[nn.Module, Parts]
     parts: dict[nn.Module, Parts] = {}
     if skips := tuple(kind for kind in (PADDING, UNLABELLED) if kind in kinds):
         inner, stack = skipping_in(model)
+        skips += (skipping.CAUSAL,) * bool(stack and skipping.is_causal(inner, stack))
         parts |= dict.fromkeys(stack, (_SKIPS,)) | ({inner.base_model: (_BACKBONE,), inner: skips} if stack else {})
         for layer, place in zip(stack[:1] + stack[-1:], (_FIRST, _LAST), strict=False):
             parts[layer] += (place,)

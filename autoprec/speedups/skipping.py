@@ -19,6 +19,7 @@ from autoprec.core.guard import this_thread
 from autoprec.core.plan.fusions import PADDING, UNLABELLED
 
 KEYWORD = "autoprec_tokens"
+CAUSAL = "causal"
 _IGNORED = -100
 # Their hooks gather weights, or collect what the library's own loss has asked for.
 _HOOKING = ("autoprec.", "torch.distributed.", "deepspeed.", "transformers.", "peft.", "trl.")
@@ -47,6 +48,11 @@ def stack_of(model: Any) -> list[nn.Module]:
     return list(stacks[0]) if stacks and not getattr(text, "layerdrop", 0) else []
 
 
+def is_causal(model: Any, stack: list[nn.Module]) -> bool:
+    marks = {vars(part)["is_causal"] for layer in stack for part in layer.modules() if "is_causal" in vars(part)}
+    return marks == {True} and bool(getattr(model.config, "is_causal", True))
+
+
 def shares_to_skip(inputs: Mapping[str, Any]) -> dict[str, float]:
     """Of a batch's tokens, by kind. This syncs."""
     grids = {name: one for name, one in inputs.items() if torch.is_tensor(one) and one.ndim == 2 and one.numel()}
@@ -59,6 +65,7 @@ def shares_to_skip(inputs: Mapping[str, Any]) -> dict[str, float]:
 
 
 def call_model(model: Any, kinds: tuple[str, ...], run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    may_unmask = CAUSAL in kinds and model.config._attn_implementation == "sdpa" and not this_thread.keeps_masks
     grid = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"][..., 0].detach()
     kinds = tuple(kind for kind in kinds if kind in this_thread.unread)
     if not (kinds and model.training and torch.is_tensor(grid) and grid.ndim == 2) or args or _is_watched(model):
@@ -93,6 +100,8 @@ def call_model(model: Any, kinds: tuple[str, ...], run: Callable[..., Any], args
     tokens = Tokens(grid, None if counts.all() else places(counts), places(has_label) if has_head else None, {})
     if tokens.labelled is not None:
         kwargs["labels"] = kwargs["shift_labels"] = targets.flatten()[tokens.labelled.to(targets.device)][None]
+    if mask is not None and may_unmask and _hides_nothing(on_host[0].view(grid.shape), counts, kwargs):
+        kwargs["attention_mask"] = None
     if this_thread.taken is not None:
         this_thread.taken |= {
             kind for kind, one in zip((PADDING, UNLABELLED), tokens[1:3], strict=True) if one is not None
@@ -132,6 +141,13 @@ def attend(
     query, key, value = (_padded(one.transpose(1, 2), tokens).transpose(1, 2) for one in (query, key, value))
     output, weights = stock(module, query, key, value, *args, **kwargs)
     return _packed(output, tokens), weights
+
+
+def _hides_nothing(real: torch.Tensor, counts: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """A causal model never looks at padding on the right, and without a mask it gets a faster kernel."""
+    given = {name for name, one in kwargs.items() if torch.is_tensor(one) and one.ndim}
+    is_plain = given <= {"input_ids", "inputs_embeds", "attention_mask", "labels", "shift_labels"}
+    return is_plain and torch.equal(real.flatten(), counts) and not (real[:, 1:] & ~real[:, :-1]).any()
 
 
 def _packed(values: torch.Tensor, tokens: Any) -> torch.Tensor:

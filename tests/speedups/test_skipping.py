@@ -71,6 +71,24 @@ def test_only_the_tokens_that_count_are_computed(name, side, tmp_path, device):
     assert not any(hasattr(one, "func") for one in ALL_ATTENTION_FUNCTIONS.values())
 
 
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_causal_attention_gets_no_mask_for_padding_on_the_right(side, tmp_path, monkeypatch):
+    stock, masks = ALL_ATTENTION_FUNCTIONS["sdpa"], []
+
+    def attend(module, query, key, value, mask, **kwargs):
+        masks.append(mask)
+        return stock(module, query, key, value, mask, **kwargs)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+    run(MODELS["llama"](), [cases.padded(seed, side) for seed in range(3)], tmp_path)
+    assert (masks[-1] is None) == (side == "right")
+
+
+def test_a_loss_that_balances_experts_by_the_mask_survives_any_padding(tmp_path):
+    model = cases.causal("mixtral", num_local_experts=2, output_router_logits=True, router_aux_loss_coef=0.5)
+    run(model, [cases.padded(0), cases.padded(1), cases.padded(2, "left")], tmp_path)
+
+
 def test_a_plan_holds_while_tokens_are_skipped(tmp_path):
     plan, _ = run(cases.gemma3(), [cases.padded(seed) for seed in range(5)], tmp_path)
     assert plan.entries

@@ -127,7 +127,8 @@ def _mixing(prober: Prober, batch: Batch) -> str | None:
         seen.append(next(floats(output)).detach())
 
     try:
-        with last[0].register_forward_hook(note):
+        # Later batches may need the mask that this one does not, and the other trials leave it out.
+        with last[0].register_forward_hook(note), for_this_thread(keeps_masks=True):
             prober.forward_in_fp32(batch, ())
             whole, seen[:] = seen[0], []
             prober.forward_in_fp32(batch, (PADDING,))
