@@ -30,7 +30,7 @@ from benchmarks.jobs.tables import tables
 
 _SAMPLES = Path(__file__).parents[2] / "recipes" / "samples"
 # The fields of a job that an option of the same name replaces.
-_CHANGEABLE = ("model", "steps", "batch_size", "length", "held_out", "lora_dropout")
+_CHANGEABLE = ("model", "steps", "batch_size", "length", "held_out", "lora_dropout", "compile")
 
 
 def main() -> None:
@@ -70,6 +70,7 @@ def _options() -> argparse.Namespace:
     add("--length", type=_positive, help="the most tokens in a row")
     add("--held-out", type=_positive, help="rows to score, up to half of the file")
     add("--lora-dropout", type=float)
+    add("--compile", action="store_const", const=True, help="give autoprec `compile: true`")
     options = parser.parse_args()
     for name in options.jobs:
         if not (path := options.data / FILES[JOBS[name].trainer]).is_file():

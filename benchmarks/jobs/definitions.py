@@ -38,6 +38,7 @@ class Job:
     lora: bool = False
     quantized: bool = False
     lora_dropout: float = 0.05
+    compile: bool | str = "auto"
     steps: int = 16
     batch_size: int = 1
     length: int = 128

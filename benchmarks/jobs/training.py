@@ -70,7 +70,7 @@ def _prepare(run: Run, folder: Path) -> Callable[[], Any]:
         # Only here, since the process that scores a saved model may share this module.
         import autoprec
 
-        autoprec.enable()
+        autoprec.enable({"compile": run.job.compile})
     tokenizer = rows.load_tokenizer(run.job.model)
     training, held_out = rows.split(run, tokenizer)
 
