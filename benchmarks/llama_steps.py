@@ -105,17 +105,17 @@ def _steps(case: Case, device: str, layers: int, dtype: torch.dtype) -> dict[str
         optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
         with _method(name, model, optimizer, device, dtype) as (backward, update):
             for _ in range(2):
-                backward(_batch(2, 16, device, case.is_padded))
+                backward(random_batch(2, 16, device, case.is_padded))
                 update()
             traces, weights = {}, [*model.parameters(), *model.buffers()]
             for length in (25, 50, 75) if case.is_padded else (8, 12, 16):
                 with tracing(weights, name != "stock") as traces[length]:
-                    backward(_batch(TOKENS // case.length, length, device, case.is_padded))
+                    backward(random_batch(TOKENS // case.length, length, device, case.is_padded))
                 with tracing() as updating:
                     update()
             found[name] = Step(extrapolated(traces, case.length), updating)
             if name == "autoprec" and case.dropout is None and dtype is torch.bfloat16:
-                backward(_batch(2, 16, device))
+                backward(random_batch(2, 16, device))
                 found["compiled update"] = Step(found[name].passes, _compiled(update))
     return found
 
@@ -205,13 +205,13 @@ def _compiled_layer(case: Case, card: Card, dtype: torch.dtype) -> Trace:
     model = dataclasses.replace(case, sizes={**case.sizes, "vocab_size": 4096}).load("cpu", dtype, 2)
     model.enable_input_require_grads()
     engine = AutoPrec(model, torch.optim.SGD(model.parameters()), {"dtype": dtype, "warmup_steps": 0})
-    batch = _batch(TOKENS // case.length, case.length, "cpu", case.is_padded)
+    batch = random_batch(TOKENS // case.length, case.length, "cpu", case.is_padded)
     with mock.patch.object(Installation, "_speedups", (*FUSIONS, *SHORTCUTS)):
         engine._session._installation.apply()
         return Trace(inductor.first_layer(lambda: _as_under_trainer(engine, model, batch), card))
 
 
-def _batch(rows: int, length: int, device: str, is_padded: bool = False) -> dict[str, torch.Tensor]:
+def random_batch(rows: int, length: int, device: str, is_padded: bool = False) -> dict[str, torch.Tensor]:
     ids = torch.randint(4096, (rows, length), device=device)
     if not is_padded:
         return {"input_ids": ids, "labels": ids}

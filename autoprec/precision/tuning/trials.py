@@ -44,6 +44,7 @@ _FP16_TIME = 1.5
 _NOISE, _WHOLE_NOISE = 0.05, 0.25
 # A pass with fewer operations and fewer FLOPs than these is too short to time.
 _TIMED_OPERATIONS, _TIMED_FLOPS = 1500, 1e9
+_SHORT_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -263,9 +264,9 @@ class Trials:
         return min(times)
 
     def best_time(self, policies: Mapping[str, Policy], scale: float, kinds: tuple[str, ...]) -> float:
-        """The least time of such a pass. A GPU's host is noisier than a CPU's own clock, so it gets more of them."""
+        """The least time of such a pass. A GPU's host is noisy, and so is a short pass, so those get more of them."""
         times = self._times.setdefault((frozenset(policies.items()), kinds), [])
-        while len(times) < (1 if self._prober.ranks.device.type == "cpu" else 3):
+        while len(times) < (1 if self._prober.ranks.device.type == "cpu" and sum(times) > _SHORT_SECONDS else 3):
             self.time_again(policies, scale, kinds)
         return min(times)
 
