@@ -19,7 +19,9 @@ from autoprec.speedups.fusions.probing import is_unpatched, undisturbed
 
 def find(module: nn.Module) -> tuple[str, str] | None:
     """The file of one of transformers' attention modules, and the name there of the function that rotates."""
-    settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
+    config = getattr(module, "config", None)
+    # In transformers 4, the settings are attributes of the config itself.
+    settings = getattr(config, "rope_parameters", None) or getattr(config, "__dict__", {})
     rotates_all = hasattr(module, "is_causal") and settings.get("partial_rotary_factor", 1) == 1
     return _function_of(class_forward(module)) if rotates_all else None
 
