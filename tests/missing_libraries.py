@@ -10,7 +10,7 @@ import pytest
 
 # A GPU host may have nothing but torch, transformers, accelerate, peft and pytest. CI must have everything.
 OPTIONAL = """bitsandbytes trl datasets omegaconf hypothesis pyarrow pandas matplotlib PIL lightning diffusers
-    sentencepiece scipy openpyxl soundfile chardet deepspeed"""
+    sentencepiece scipy openpyxl soundfile deepspeed"""
 MISSING = [name for name in OPTIONAL.split() if not importlib.util.find_spec(name) and not os.environ.get("CI")]
 
 if "hypothesis" in MISSING:

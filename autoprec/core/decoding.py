@@ -1,10 +1,10 @@
-"""The one place where the bytes of a user's file become text. chardet tells the encoding."""
+"""The one place where the bytes of a user's file become text."""
 
 from __future__ import annotations
 
+import codecs
 import gzip
 import io
-import itertools
 import re
 from pathlib import Path
 from typing import IO, cast
@@ -12,8 +12,13 @@ from typing import IO, cast
 from autoprec.core.console import note
 from autoprec.errors import AutoPrecError
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_BLOCK, _SAMPLE_BLOCKS = 4096, 48
+_BLOCK = 4096
+# UTF-32's first mark begins with UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
 _UNDECODED = "[\udc80-\udcff]"
 # Windows-1252 has a letter for nearly every byte, so other text comes out of it as a word of accents, or as `Ã©`.
 _TRAIL = f"[{bytes(range(0x80, 0xC0)).decode('cp1252', 'ignore')}]"
@@ -24,17 +29,17 @@ class TextFile:
     """A text file, gzipped or not, that is known to decode. `content` is its bytes, if they have been read."""
 
     def __init__(self, path: Path, content: bytes | None = None) -> None:
-        # Imported here, so that a model can be trained from a checkout on a GPU host that lacks it.
-        import chardet
-
         self.path, self.content = path, content
         with self._bytes() as file:
-            start = file.read(_BLOCK)
-            # The first accent may be on the last line, and plain ASCII after the start tells nothing.
-            accented = (block for block in iter(lambda: file.read(_BLOCK), b"") if not block.isascii())
-            sample = b"".join([start, *itertools.islice(accented, _SAMPLE_BLOCKS)])
-        self.encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
-        self._check()
+            self.encoding = _unicode_encoding(file.read(_BLOCK))
+        if line := self._first_line_with(_UNDECODED, self.encoding):
+            if self.encoding != "utf-8" or self._first_line_with(_GARBLED, "cp1252"):
+                raise AutoPrecError(
+                    f"{path}, line {line}: this is not UTF-8, and the file is not all UTF-16 or Windows-1252 either. "
+                    "It mixes encodings, has another one, or is not text. Save it as UTF-8."
+                )
+            self.encoding = "cp1252"
+            note(f"{path} is not UTF-8, so it is read as Windows-1252")
 
     def open(self) -> IO[str]:
         """The text, with every kind of line end read as a newline."""
@@ -44,19 +49,6 @@ class TextFile:
         if self.content is not None:
             return io.BytesIO(self.content)
         return cast(IO[bytes], gzip.open(self.path)) if self.path.suffix.lower() == ".gz" else self.path.open("rb")
-
-    def _check(self) -> None:
-        """Refuse a file that would give wrong letters anywhere. No other encoding is tried."""
-        is_windows = self.encoding == "cp1252"
-        if line := self._first_line_with(_GARBLED if is_windows else _UNDECODED, self.encoding):
-            # What the user has to mend is the line that is not UTF-8.
-            line = self._first_line_with(_UNDECODED, "utf-8") if is_windows else line
-            raise AutoPrecError(
-                f"{self.path}, line {line}: this is not UTF-8, and the file is not all UTF-16 or Windows-1252 either. "
-                "It mixes encodings, has another one, or is not text. Save it as UTF-8."
-            )
-        if is_windows:
-            note(f"{self.path} is not UTF-8, so it is read as Windows-1252")
 
     def _first_line_with(self, pattern: str, encoding: str) -> int | None:
         line = 1
@@ -70,3 +62,15 @@ class TextFile:
                 # Broken UTF-16 has bytes that cannot be escaped.
                 return line
         return None
+
+
+def _unicode_encoding(start: bytes) -> str:
+    """The form of Unicode that a file with these first bytes has, if it has one."""
+    for encoding, marks in _MARKS.items():
+        if start.startswith(marks):
+            return encoding
+    # Without a mark, UTF-16 shows in its ASCII: each comma, space and line end has a zero byte on the same side.
+    first, second = start[::2].count(0), start[1::2].count(0)
+    if max(first, second) > max(4 * min(first, second), len(start) // 100, 1):
+        return "utf-16-be" if first > second else "utf-16-le"
+    return "utf-8"
