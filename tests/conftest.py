@@ -24,6 +24,8 @@ if torch.cuda.is_available():
 with mock.patch.object(constants, "HF_HUB_OFFLINE", True), contextlib.suppress(ModuleNotFoundError):
     import bitsandbytes  # noqa: F401
 
+from older_libraries import forget_precision
+
 
 def pytest_configure(config):
     # As hooks of this file, they would not see a folder whose own conftest.py cannot be imported.
@@ -76,6 +78,7 @@ def fresh_state():
     yield
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
+    forget_precision()
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ Its one large weight had extra bits there, and its small ones were upcast to fp3
 
 import torch
 import transformers as tf
+from older_libraries import training_arguments
 from torch import nn
 
 from autoprec import AutoPrec, AutoPrecTrainer
@@ -62,4 +63,8 @@ def trainer(model, folder, kind=AutoPrecTrainer, **changes):
     rows = [{"inputs": row} for step in range(8) for row in inputs(step)]
     settings = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "train_sampling_strategy": "sequential"}
     settings |= {"learning_rate": 1e-4, "save_steps": 4, "bf16": True, "use_cpu": True, "disable_tqdm": True}
-    return kind(model, tf.TrainingArguments(str(folder), **{**settings, **changes}), train_dataset=rows)
+    return kind(
+        model,
+        training_arguments(tf.TrainingArguments, output_dir=str(folder), **{**settings, **changes}),
+        train_dataset=rows,
+    )

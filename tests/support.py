@@ -15,6 +15,7 @@ import simulated_cuda
 import torch
 import transformers as tf
 from accelerate.state import AcceleratorState
+from older_libraries import training_arguments
 
 from autoprec import AutoPrec, AutoPrecTrainer
 from autoprec.core.plan.policy import Policy
@@ -128,7 +129,7 @@ def arguments(folder, kind=tf.TrainingArguments, device="cpu", **changes):
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
-    return kind(output_dir=str(folder), **{**settings, **changes})
+    return training_arguments(kind, output_dir=str(folder), **{**settings, **changes})
 
 
 def trainer_for(model, data, folder, kind=AutoPrecTrainer, extra=None, **changes):

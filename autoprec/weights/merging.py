@@ -136,7 +136,7 @@ def _merge(layer: Any, copies: dict[Any, torch.Tensor], stock: Callable[..., Non
         raise ValueError("the merged weights are too large for fp16. Load the model in bf16 or fp32.")
     for weight, values in exact.items():
         round_into(weight, values)
-    own = {slot: copies[weight] for slot, weight in weights.items() if weight in copies}
+    own = {slot: copies[_key(weight)] for slot, weight in weights.items() if _key(weight) in copies}
     if own and layer.merged and not earlier:
         Unmerger(layer, "unmerge").copies = own
 
@@ -157,17 +157,22 @@ def _exposed_in_fp32(layer: nn.Module) -> Iterator[dict[Slot, nn.Parameter]]:
 
 
 def _copy_frozen_weights(layers: list[Any]) -> dict[Any, torch.Tensor] | None:
-    """In host memory, by weight. None if there is no room. A tied weight may have a copy from an earlier merge."""
+    """In host memory, by `_key`. None if there is no room. A tied weight may have a copy from an earlier merge."""
     unmergers = [one for layer in layers if isinstance(one := vars(layer).get("unmerge"), Unmerger)]
-    copies = {getattr(*slot): copy for one in unmergers for slot, copy in one.copies.items()}
+    copies = {_key(getattr(*slot)): copy for one in unmergers for slot, copy in one.copies.items()}
     weights = {one for layer in layers if not layer.merged for one in _halves(layer.get_base_layer()).values()}
-    frozen = [weight for weight in weights if not (weight.requires_grad or weight in copies)]
+    frozen = [weight for weight in weights if not (weight.requires_grad or _key(weight) in copies)]
     # Each process on this machine makes its own.
     needed = sum(weight.nbytes for weight in frozen) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     is_offloaded = any(weight.is_meta for layer in layers for weight in layer.parameters())
     if is_offloaded or needed > psutil.virtual_memory().available / 2:
         return None
-    return copies | {weight: weight.detach().to("cpu", copy=True) for weight in frozen}
+    return copies | {_key(weight): weight.detach().to("cpu", copy=True) for weight in frozen}
+
+
+def _key(weight: torch.Tensor) -> tuple[int, torch.Size]:
+    """PEFT 0.18 puts new parameters around a MultiheadAttention's tensors whenever it lists the modules."""
+    return weight.data_ptr(), weight.shape
 
 
 def _halves(layer: nn.Module) -> dict[Slot, nn.Parameter]:

@@ -8,10 +8,12 @@ import torch
 import transformers as tf
 from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module
+from older_libraries import is_before, since
 from support import arguments
 from torch import nn
 
 from autoprec.core.layers import linear_kind
+from autoprec.frontends.transformers.construction import fsdp_settings
 
 
 def parameters(function):
@@ -21,7 +23,7 @@ def parameters(function):
 @pytest.mark.parametrize(
     ("method", "caller", "leading"),
     [
-        ("_validate_args", "__init__", []),
+        pytest.param("_validate_args", "__init__", [], marks=since("transformers", "5", "this method")),
         ("_inner_training_loop", "train", ["batch_size"]),
         ("_load_from_checkpoint", "train", ["resume_from_checkpoint"]),
         ("_load_optimizer_and_scheduler", "_prepare_for_training", ["checkpoint"]),
@@ -36,6 +38,8 @@ def parameters(function):
 )
 def test_trainer_calls_the_methods_that_autoprec_overrides(method, caller, leading):
     assert parameters(getattr(tf.Trainer, method))[: len(leading)] == leading
+    if is_before("transformers", "5") and caller in ("_prepare_for_training", "_finalize_training"):
+        caller = "_inner_training_loop"
     assert f"self.{method}" in inspect.getsource(getattr(tf.Trainer, caller))
 
 
@@ -49,7 +53,8 @@ def test_trainer_writes_its_state_last_and_makes_its_own_accelerator():
 def test_transformers_attributes(tmp_path):
     args, model = arguments(tmp_path), cases.causal()
     args._n_gpu = 3
-    assert (args.n_gpu, args.fsdp_plugin_args) == (3, None)
+    assert (args.n_gpu, hasattr(args, "fsdp_plugin_args")) == (3, not is_before("transformers", "5"))
+    assert fsdp_settings(args) is None
     args._setup_devices = torch.device("meta")
     assert args.device.type == "meta"
     model.config._attn_implementation_internal = "eager"
@@ -70,11 +75,16 @@ def test_accelerate_attributes():
 
 def test_trl_attributes():
     trl = pytest.importorskip("trl")
-    assert "self.compute_ref_log_probs" in inspect.getsource(trl.DPOTrainer._precompute_ref_logps)
-    assert "self._precompute_ref_logps" in inspect.getsource(trl.DPOTrainer.__init__)
+    is_earlier_dpo = is_before("trl", "0.29")
+    if is_earlier_dpo:
+        assert "self.compute_ref_log_probs" in inspect.getsource(trl.DPOTrainer.get_train_dataloader)
+        assert "self._stored_metrics = " in inspect.getsource(trl.DPOTrainer.__init__)
+    else:
+        assert "self.compute_ref_log_probs" in inspect.getsource(trl.DPOTrainer._precompute_ref_logps)
+        assert "self._precompute_ref_logps" in inspect.getsource(trl.DPOTrainer.__init__)
     assert callable(trl.GRPOTrainer._get_per_token_logps_and_entropies)
     assert "_prepare_inputs" in vars(trl.GRPOTrainer)
-    for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.RewardTrainer, trl.GRPOTrainer):
+    for trainer in (trl.SFTTrainer, trl.RewardTrainer, trl.GRPOTrainer, *[trl.DPOTrainer] * (not is_earlier_dpo)):
         source = inspect.getsource(trainer.__init__)
         assert "self._metrics = {" in source
         assert "self._total_train_tokens" in source

@@ -155,9 +155,10 @@ def test_the_hooks_can_be_tried_anywhere_and_leave_no_trace(surround):
 
     def check():
         before = state()
-        assert not any(map(lacking, Feature))
+        assert not any(map(lacking, features))
         assert state() == before
 
+    features = [one for one in Feature if one is not Feature.DEEPSPEED or importlib.util.find_spec("deepspeed")]
     lacking.cache_clear()
     randomness = torch.get_rng_state()
     surround(check)

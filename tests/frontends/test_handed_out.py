@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers as tf
 from accelerate.state import AcceleratorState
 from datasets import Dataset
+from older_libraries import is_before, since
 from support import arguments, assert_like_fp32, trainer_for
 from torch import nn
 
@@ -144,6 +145,8 @@ def test_a_conversation_goes_on_from_the_callers_cache():
 def test_a_recurrent_state_is_advanced_once():
     def decoded(model):
         cache = tf.DynamicCache(config=model.config)
+        if is_before("transformers", "5"):
+            cache = tf.models.lfm2.modeling_lfm2.Lfm2HybridConvCache(model.config, len(RARE), model.dtype)
         with torch.no_grad(), rehearsal("cpu", torch.float16):
             steps = [model(ids, past_key_values=cache).logits for ids in RARE.split([4, *[1] * 8], dim=1)]
         return torch.cat(steps, dim=1)
@@ -385,6 +388,7 @@ def test_trls_stored_log_probabilities_give_fp32s_gradients(name, settings, tmp_
     assert_like_fp32(list(map(gradient_error, steps(with_autoprec(kind), bf16=True), exact)))
 
 
+@since("trl", "1.20", "this cache")
 @pytest.mark.parametrize("name", ["DPO", "KTO"])
 def test_trl_still_keys_its_cache_of_log_probabilities_by_a_hash_of_the_model(name):
     kind = getattr(pytest.importorskip("trl"), f"{name}Trainer")

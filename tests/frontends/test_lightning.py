@@ -9,6 +9,7 @@ import torch
 import torchmetrics
 from conformance.front_ends import loader
 from conformance.scenarios import Gated, batch
+from older_libraries import is_before
 from support import assert_like_fp32, fp32_gradients, loss_of, same_weights, weights
 
 import autoprec
@@ -195,6 +196,8 @@ def test_the_plugin_checks_its_arguments_and_can_be_sent_to_a_spawned_process():
     ("strategy", "accelerator"), [("deepspeed_stage_2", "cpu"), pytest.param("fsdp", "cuda", marks=pytest.mark.gpu)]
 )
 def test_a_strategy_with_a_plugin_of_its_own_gets_that(strategy, accelerator, said):
+    if "deepspeed" in strategy and is_before("transformers", "5"):
+        pytest.importorskip("deepspeed", reason="the oldest set has no DeepSpeed")
     plugins = [AutoPrecPrecision("bf16-mixed")]
     found, stock = (
         L.Trainer(strategy=strategy, accelerator=accelerator, devices=1, logger=False, **given).precision_plugin

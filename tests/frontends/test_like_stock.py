@@ -54,7 +54,7 @@ def network():
 
 
 def mse(model, x):
-    return F.mse_loss(model(x).float(), x)
+    return F.mse_loss(model(x).float(), x.float())
 
 
 def moved(model):

@@ -185,7 +185,10 @@ def test_the_plan_comes_from_the_hub_commit_that_the_weights_came_from(tmp_path,
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
 
     def found():
-        return logits(protect(Llama.from_pretrained("me/model").half())).dtype is torch.float32
+        return (
+            logits(protect(Llama.from_pretrained("me/model", cache_dir=tmp_path / "cache").half())).dtype
+            is torch.float32
+        )
 
     assert not found()
     assert "no plan of me/model is cached" in said()

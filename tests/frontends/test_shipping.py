@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers as tf
 from loops import loop
+from older_libraries import is_before
 from peft import AutoPeftModel, LoraConfig, PeftModel
 from support import engine_for, loss_of, trained
 
@@ -62,7 +63,8 @@ def uploads(monkeypatch):
 
     api = types.SimpleNamespace(create_commit=create_commit)
     api.create_repo = lambda repo_id, **ignored: types.SimpleNamespace(repo_id=repo_id)
-    monkeypatch.setattr(tf.utils.hub, "_hf_api", api)
+    for name, value in vars(api).items() if is_before("transformers", "5") else [("_hf_api", api)]:
+        monkeypatch.setattr(tf.utils.hub, name, value)
     monkeypatch.setattr(huggingface_hub.ModelCard, "load", no_card)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     return files
@@ -110,7 +112,7 @@ def test_a_push_to_the_hub_takes_the_plan_along(how, uploads, tmp_path):
     engine = pinned(model)
     if how == "while saving":
         (tmp_path / PLAN_FILE).write_text("an older one")
-        model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+        model.save_pretrained(str(tmp_path), push_to_hub=True, repo_id="me/model")
     else:
         model.push_to_hub("me/model")
     assert Plan.from_dict(json.loads(uploads[PLAN_FILE])) == engine.plan

@@ -9,6 +9,7 @@ import cases
 import pytest
 import torch
 import transformers as tf
+from older_libraries import LOG_ROUNDING
 from support import (
     arguments,
     events,
@@ -46,7 +47,9 @@ def test_trains_like_fp32_where_stock_logs_a_loss_of_zero(tmp_path, device):
     assert close(trainer.evaluate()["eval_loss"], exact.evaluate()["eval_loss"])
     assert set(logged(trainer, "skipped_steps")) == {0}
     assert Plan.load(tmp_path) == trainer.autoprec.plan
-    assert [event["loss"] for event in events(tmp_path, "step")] == pytest.approx(logged(trainer))
+    assert [event["loss"] for event in events(tmp_path, "step")] == pytest.approx(
+        logged(trainer), rel=1e-6, abs=LOG_ROUNDING
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"gradient_accumulation_steps": 3}, {"max_grad_norm": 0.0}], ids=str)
@@ -212,7 +215,8 @@ def test_a_batch_without_labels_is_named_and_logged_as_nan(tmp_path, said):
     assert [math.isnan(loss) for loss in losses] == [index == 4 for index in range(9)]
     assert logged(trainer, "grad_norm")[4] == 0
     assert rates[3] > rates[4] > rates[5]
-    assert close(logged(trainer, "train_loss")[0], sum(losses[:4] + losses[5:]) / 8, 1e-5)
+    mean = sum(losses[:4] + losses[5:]) / 8
+    assert logged(trainer, "train_loss")[0] == pytest.approx(mean, rel=1e-5, abs=LOG_ROUNDING)
     assert len(set(logged(trainer, "loss_scale"))) == 1
     assert [event["step"] for event in events(tmp_path, "bad_batch")] == [5]
     assert all(word in said() for word in ("step 5", "labels", "max_length"))

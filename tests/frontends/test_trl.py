@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as tf
 from datasets import Dataset
+from older_libraries import is_before, since
 from peft import LoraConfig
 from support import arguments, events, logged
 
@@ -41,7 +42,10 @@ def run(name, stack, model, data, folder, extra=None, **settings):
     return trainer
 
 
-@pytest.mark.parametrize("multimodal", [False, True], ids=["text", "multimodal"])
+MULTIMODAL = pytest.param(True, marks=since("trl", "0.29", "DPO of a vision model on text alone"))
+
+
+@pytest.mark.parametrize("multimodal", [False, MULTIMODAL], ids=["text", "multimodal"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_dpo_with_lora_follows_fp32(multimodal, dtype, tmp_path, device):
     def dpo(stack):
@@ -87,7 +91,9 @@ def test_sft_covers_the_fused_loss(tmp_path, device):
             labels=cases.batch()["labels"].to(device),
             fused_lm_head=True,
         )
-    assert 0.85 < counter.shares()["fp16"] < 1
+    assert counter.shares()["fp16"] > 0.85
+    # Only a fused loss takes the head into fp32.
+    assert (counter.shares()["fp16"] < 1) != is_before("trl", "1")
 
 
 def test_sft_does_not_log_zero_for_a_batch_without_labels(tmp_path, said):
@@ -157,6 +163,7 @@ def test_grpo_whose_first_rewards_tie_is_verified_once_they_differ(beta, offset,
     assert logged(found, "grad_norm")[2] == pytest.approx(logged(grpo("fp32"), "grad_norm")[2], rel=0.01)
 
 
+@since("trl", "0.26", "the cast of adapters to bf16")
 def test_qlora_adapters_stay_fp32_and_unrounded(tmp_path):
     def adapters(kind):
         model = cases.lora(cases.quantized(cases.causal(), tmp_path, 4))

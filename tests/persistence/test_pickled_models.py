@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from older_libraries import since
 from torch import nn
 
 import autoprec
@@ -58,6 +59,10 @@ def test_a_model_pickled_by_the_second_release_runs_under_its_plan(name):
     assert names_in(pickle.dumps(model)) == {"autoprec._compat.pickles"}
 
 
+NEEDS_ITS_CLASSES = since("transformers", "5.17", "a pickle of its classes")
+
+
+@NEEDS_ITS_CLASSES
 @pytest.mark.parametrize("name", ["trained_lora", "protected_llama"])
 def test_a_transformer_pickled_by_the_second_release_generates_and_saves_its_plan(name, tmp_path):
     model = torch.load(SAMPLES / "v2" / f"{name}.pt", weights_only=False)
@@ -99,6 +104,7 @@ def test_a_loops_checkpoint_from_the_second_release_resumes_with_its_loss_line_i
     assert "widened" not in said()
 
 
+@NEEDS_ITS_CLASSES
 def test_a_model_pickled_with_its_fusions_keeps_them():
     model = torch.load(SAMPLES / "v3" / "fused_lora.pt", weights_only=False)
     assert set(regions.fused_in(model)) == {"lora", "norm", "gated", "rotary", "cross-entropy"}

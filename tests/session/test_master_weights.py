@@ -209,7 +209,7 @@ def test_the_saved_model_is_the_one_that_was_evaluated_and_has_fp32s_gain(overri
         kind, extra = (AutoPrecTrainer, {"autoprec": config}) if method == "autoprec" else (tf.Trainer, {})
         settings = {**BF16, "bf16": method != "fp32", "learning_rate": 2e-6}
         trained(model, cases.rows(BATCHES[:1] * 12), tmp_path, kind, extra, **settings).save_model(tmp_path / method)
-        saved = tf.AutoModelForCausalLM.from_pretrained(tmp_path / method)
+        saved = tf.AutoModelForCausalLM.from_pretrained(tmp_path / method, dtype="auto")
         assert saved.dtype is model.dtype
         gains[method] = loss(model_in(torch.float32)) - loss(copy.deepcopy(saved).float())
     assert gains["stock"] < 0.1 * gains["fp32"]

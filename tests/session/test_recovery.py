@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from older_libraries import is_before
 from support import (
     assert_like_fp32,
     autoprec_errors,
@@ -54,7 +55,8 @@ def test_an_overflow_that_t5_hides_by_clamping_is_replayed(device):
     feed_forward.wo.weight.data[:4, 0] = torch.tensor([300.0, 20, -40, 15])
     model = cases.lora(model.half(), target_modules=["q", "v"]).to(device)
     rare = cases.batch(21, rare=True)
-    assert 0.2 < stock_error(model, rare) < 1
+    # transformers 4 draws other weights.
+    assert (0.15 if is_before("transformers", "5") else 0.2) < stock_error(model, rare) < 1
     assert_like_fp32(autoprec_errors(copy.deepcopy(model), [*CALM, rare])[0], 0.01)
     errors, engine = autoprec_errors(model, [*CALM, rare], fuse=False)
     assert_like_fp32(errors, 0.01)

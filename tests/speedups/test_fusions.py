@@ -198,7 +198,7 @@ def test_a_module_with_another_librarys_forward_is_left_alone():
 @pytest.mark.parametrize("part", ["", ".base_layer", ".lora_A.default", ".lora_B.default", ".lora_dropout.default"])
 def test_hooks_fire_and_see_what_they_see_in_stock(part):
     model = adapted(cases.causal().half(), lora_dropout=0.1)
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     stock, engine, seen = copy.deepcopy(model), warmed_up(model), []
     for one in (model, stock):
         hooked = one.get_submodule(f"base_model.model.model.layers.0.self_attn.q_proj{part}")

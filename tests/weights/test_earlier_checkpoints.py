@@ -7,6 +7,7 @@ import pytest
 import sample_runs
 import torch
 import torch.distributed as dist
+from older_libraries import since
 from one_weight import exact
 from torch.distributed.checkpoint import load
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -80,6 +81,7 @@ def test_a_checkpoint_of_an_autocast_loop():
         autoprec.disable()
 
 
+@since("numpy", "2", "the random state in this sample")
 def test_a_checkpoint_of_trainer(tmp_path):
     model = sample_runs.Model().bfloat16()
     trainer = sample_runs.trainer(model, tmp_path)

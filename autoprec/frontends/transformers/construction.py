@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,10 +20,17 @@ _PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsp
 
 def why_unsupported(args: Any) -> str | None:
     """Why a run with these training arguments cannot be managed, if it cannot."""
-    if (args.fsdp_plugin_args or {}).get("fsdp_version", 2) != 2:
+    if (fsdp_settings(args) or {}).get("fsdp_version", 2) != 2:
         return unmanaged.foreign("FSDP1")
     optimizer = str(getattr(args.optim, "value", args.optim))
     return unmanaged.STEPS_IN_BACKWARD if "lomo" in optimizer or "layerwise" in optimizer else lacking(Feature.TRAINER)
+
+
+def fsdp_settings(args: Any) -> dict[str, Any] | None:
+    """The arguments of accelerate's plugin. transformers 4 puts them in the environment, and defaults to FSDP1."""
+    if hasattr(args, "fsdp_plugin_args"):
+        return args.fsdp_plugin_args
+    return {"fsdp_version": int(os.environ.get("FSDP_VERSION", 1))} if args.fsdp else None
 
 
 def makes_plain_optimizer(trainer: Any) -> bool:

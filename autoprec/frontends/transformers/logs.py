@@ -20,7 +20,9 @@ class LogMixin(TrainerPart):
     _eval_filter: bool | None = None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self.is_in_train and ("loss" in logs or "train_loss" in logs):
+        # transformers 4 has left training by the time it logs `train_loss`.
+        is_training = self.is_in_train or self._eval_filter is not None
+        if is_training and ("loss" in logs or "train_loss" in logs):
             session = self._bound_session()
             status = session.status
             for name in ("gradient_error", "update_error"):

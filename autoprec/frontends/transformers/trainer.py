@@ -49,6 +49,8 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         with construction.master_weights_kept(self, models if self._unsupported is None else []):
             super().__init__(*args, **kwargs)
         if self._unsupported is None:
+            if not hasattr(Trainer, "_validate_args"):
+                construction.tell_of_one_gpu(self.args, self)
             # Mistakes in the settings show now, not when training starts.
             self._bound_session()
         else:
@@ -96,7 +98,7 @@ class _Mixin(TrlMixin, LogMixin, CheckpointMixin):
         super().create_accelerator_and_postprocess()
         if unsupported := construction.why_unsupported(self.args) or why_unsupported_on(self.accelerator):
             return self._stand_aside(unsupported)
-        fsdp = self.args.fsdp_plugin_args
+        fsdp = construction.fsdp_settings(self.args)
         if shard_on_cpu(self.accelerator, fsdp and FullyShardedDataParallelPlugin(**fsdp)):
             self.is_fsdp_enabled = True
         self.accelerator.__class__ = ManagedAccelerator

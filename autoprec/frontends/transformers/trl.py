@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,19 +20,24 @@ class TrlMixin(TrainerPart):
 
     def _save_metrics(self) -> Callable[[], None]:
         """TRL collects its metrics in `compute_loss`, which profiles and replays run more than once."""
-        metrics = vars(self).get("_metrics", {})
-        saved = {
-            mode: {key: (values, len(values)) for key, values in lists.items() if isinstance(values, list)}
-            for mode, lists in (metrics.items() if isinstance(metrics, dict) else ())
-            if isinstance(lists, dict)
-        }
+
+        def tables() -> Iterator[dict[str, Any]]:
+            # In earlier TRL, DPO and its kin have the second name, and make a mode's table when they first write to it.
+            for metrics in (vars(self).get("_metrics"), vars(self).get("_stored_metrics")):
+                if isinstance(metrics, dict):
+                    yield from (table for table in metrics.values() if isinstance(table, dict))
+
+        saved = [
+            (table, key, one, len(one)) for table in tables() for key, one in table.items() if isinstance(one, list)
+        ]
         tokens = vars(self).get("_total_train_tokens")
 
         def restore() -> None:
-            for mode, lists in saved.items():
-                for key in [key for key, values in metrics[mode].items() if isinstance(values, list)]:
-                    del metrics[mode][key]
-                metrics[mode].update({key: values[:length] for key, (values, length) in lists.items()})
+            for table in tables():
+                for key in [key for key, values in table.items() if isinstance(values, list)]:
+                    del table[key]
+            for table, key, values, length in saved:
+                table[key] = values[:length]
             if tokens is not None:
                 self._total_train_tokens = tokens
 

@@ -29,8 +29,8 @@ def saved_cache(cache: Any) -> Callable[[], None]:
                 containers.append((value, copy.copy(value)))
             elif not isinstance(value, torch.Tensor):
                 continue
-            # Keys and values are replaced, or written behind their end. Only a fixed window moves its contents.
-            if not ("key" in name or "value" in name) or (_is_static(part) and getattr(part, "is_sliding", False)):
+            # Keys and values are mostly replaced, or written behind their end.
+            if not ("key" in name or "value" in name) or _needs_its_contents(part):
                 written += [(tensor, tensor.detach().clone()) for tensor in tensors_in(value)]
             elif type(part).__name__ == "DynamicLayer" and value.ndim > 1 and not value.requires_grad:
                 # Holding on to the old tensors would double the cache's memory.
@@ -89,6 +89,11 @@ def _parts(cache: Any) -> Iterator[Any]:
 
 def _is_part(value: Any) -> bool:
     return is_cache(value) or hasattr(type(value), "lazy_initialization")
+
+
+def _needs_its_contents(part: Any) -> bool:
+    """A fixed window moves them. In transformers 4, a static layer's length is the number of keys that are not zero."""
+    return _is_static(part) and (getattr(part, "is_sliding", False) or "cumulative_length" not in vars(part))
 
 
 def _is_static(part: Any) -> bool:

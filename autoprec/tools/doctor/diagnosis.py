@@ -19,7 +19,7 @@ from autoprec.tools.doctor.updates import STOCK_BYTES, check_storage
 from autoprec.tools.inspection.batches import Keywords
 from autoprec.tools.inspection.inference import check_inference
 from autoprec.tools.inspection.kinds import OTHER_WAY, Inputs, find_inputs
-from autoprec.tools.inspection.loading import CPU, check_memory, count_weights, load_trainable
+from autoprec.tools.inspection.loading import CPU, check_memory, count_weights, load_trainable, unpack
 from autoprec.tools.inspection.media import AUDIO, IMAGE
 from autoprec.tools.inspection.sample import Row, UserData, rows_of
 from autoprec.tools.inspection.source import Source, find_source
@@ -71,7 +71,7 @@ def _inference(source: Source, model: Any, batches: Sequence[Keywords]) -> Infer
         with explained("cannot measure inference in plain fp16"):
             if _is_8bit(source):
                 # These layers cast their inputs to fp16 whatever the model's dtype, so they give no fp32 reference.
-                model.dequantize(torch.float32)
+                unpack(model.get_base_model(), torch.float32)
             return check_inference(model, batches)
     except AutoPrecError as error:
         note(str(error))

@@ -64,7 +64,7 @@ def marked_settings(model: Any) -> Iterator[dict[float, Setting]]:
 
 def _small_numbers(config: Any, path: tuple[str, ...] = ()) -> Iterator[Setting]:
     for key, value in list(vars(config).items()):
-        if isinstance(value, transformers.PreTrainedConfig):
+        if isinstance(value, transformers.PretrainedConfig):
             yield from _small_numbers(value, (*path, key))
         elif isinstance(value, float) and 0 < value < LARGEST_EPSILON:
             yield Setting((*path, key))

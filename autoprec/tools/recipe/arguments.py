@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 from typing import Any
 
@@ -12,7 +13,7 @@ import transformers
 from autoprec.core.config import load_config
 from autoprec.core.console import explained
 from autoprec.errors import AutoPrecError, did_you_mean
-from autoprec.tools.recipe.fields import fit_fields
+from autoprec.tools.recipe.fields import fit_fields, guess
 from autoprec.tools.recipe.schema import Recipe
 from autoprec.tools.recipe.sharding import sharding_values
 from autoprec.tools.recipe.tasks import TASKS
@@ -39,7 +40,7 @@ def trl_class(task: str, suffix: str) -> type:
     try:
         trl = importlib.import_module("trl")
     except ImportError:
-        raise AutoPrecError(f"the task {task} needs TRL. Install it with: pip install 'trl>=1.20,<2'") from None
+        raise AutoPrecError(f"the task {task} needs TRL. Install it with: pip install 'trl>=0.24,<2'") from None
     return getattr(trl, f"{TASKS[task].trl_prefix}{suffix}")
 
 
@@ -57,7 +58,7 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
     if not torch.accelerator.is_available():
         # Without this, TrainingArguments refuses bf16 on a CPU.
         values["use_cpu"] = True
-    values |= fit_fields(recipe.training, owner, "training")
+    values |= fit_fields(_for_older_libraries(recipe, owner), owner, "training")
     if recipe.task == "grpo":
         # An evaluation batch must hold whole groups.
         values.setdefault("per_device_eval_batch_size", values.get("num_generations") or 8)
@@ -70,6 +71,22 @@ def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.Training
         args = owner(**values)
         _try_optimizer(args)
     return args
+
+
+def _for_older_libraries(recipe: Recipe, owner: type) -> dict[str, Any]:
+    """The training section, so that it means to earlier releases what it means to the latest."""
+    values, fields = dict(recipe.training), {field.name: field for field in dataclasses.fields(owner)}
+    if guess(values.get("fsdp")) and not hasattr(owner, "_process_fsdp_args"):
+        raise AutoPrecError("training.fsdp needs transformers 5, as this one would use FSDP1. Upgrade transformers.")
+    warmup = guess(values.get("warmup_steps"))
+    if fields["warmup_steps"].type is int and isinstance(warmup, float) and 0 < warmup < 1:
+        values["warmup_ratio"] = values.pop("warmup_steps")
+    # These would cut each prompt at 512 tokens, and a pair at its start.
+    if getattr(owner, "max_prompt_length", None):
+        values.setdefault("max_prompt_length", recipe.data.max_length)
+    if recipe.task == "dpo":
+        values.setdefault("truncation_mode", "keep_start")
+    return values
 
 
 def _try_optimizer(args: transformers.TrainingArguments) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,19 +21,21 @@ _SWITCHES = {**_TRUTHS, "y": True, "1": True, "n": False, "0": False}
 _WORDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
 
 
-def check_key(key: object, known: Collection[str], section: str = "") -> None:
+def check_key(key: object, known: Collection[str], section: str = "", remark: str = "") -> None:
     if key not in known:
         prefix = f"{section}." if section else ""
         hint = did_you_mean(str(key).lower(), known)
         listing = f" The keys are {', '.join(known)}." if len(known) < 20 else ""
-        raise AutoPrecError(f"unknown recipe key '{prefix}{key}'.{hint}{listing}")
+        raise AutoPrecError(f"unknown recipe key '{prefix}{key}'.{hint}{listing}{remark}")
 
 
 def fit_fields(values: Mapping[str, Any], owner: type, section: str) -> dict[str, Any]:
     """`values` with each key checked against `owner`'s fields and each value of its field's type."""
     annotations = {field.name: field.type for field in dataclasses.fields(owner) if field.init}
+    library = sys.modules[owner.__module__.partition(".")[0]]
+    remark = f" {library.__name__} {library.__version__} has no such setting." * (library.__name__ != "autoprec")
     for key in values:
-        check_key(key, annotations, section)
+        check_key(key, annotations, section, remark)
     return {key: _fit(value, annotations[key], f"{section}.{key}".lstrip(".")) for key, value in values.items()}
 
 

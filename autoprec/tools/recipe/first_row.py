@@ -20,8 +20,13 @@ def show_first_row(trainer: Any, task: str, index: int) -> None:
         return _shortened(repr(tokenizer.decode(ids, clean_up_tokenization_spaces=False)))
 
     if task == "grpo":
-        parts = {"prompt": text(prompt_ids(row, tokenizer, trainer.args.chat_template_kwargs or {}))}
+        parts = {"prompt": text(prompt_ids(row, tokenizer, getattr(trainer.args, "chat_template_kwargs", None) or {}))}
         parts["rewards"] = "get " + _shortened(repr({key: value for key, value in row.items() if key != "prompt"}))
+    elif "prompt_input_ids" in row:
+        # Earlier TRL joins and cuts these after its collator.
+        limit = trainer.args.max_length
+        kept = slice(limit) if trainer.args.truncation_mode == "keep_start" else slice(-limit, None)
+        parts = {key: text((row["prompt_input_ids"] + row[f"{key}_input_ids"])[kept]) for key in ("chosen", "rejected")}
     elif task in ("dpo", "reward"):
         chosen, rejected = (
             ids[real] for ids, real in zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)

@@ -16,6 +16,7 @@ import transformers
 from autoprec.core.console import count, explained
 from autoprec.errors import AutoPrecError, did_you_mean
 from autoprec.tools.data.examples import Example
+from autoprec.tools.recipe import older_trl
 
 _ANSWER = "The answer is 4."
 _FORM = (
@@ -59,12 +60,15 @@ def try_rewards(functions: dict[str, Callable[..., Any]], row: Example, tokenize
         completion = _ANSWER if isinstance(row["prompt"], str) else [{"role": "assistant", "content": _ANSWER}]
         given = {key: value for key, value in row.items() if key not in ("prompt", "completion")}
         given |= {"prompts": row["prompt"], "completions": completion, "completion_ids": tokenizer.encode(_ANSWER)}
-        tools = {"log_extra": _ignore, "log_metric": _ignore, "trainer_state": transformers.TrainerState(max_steps=1)}
+        loggers = {} if older_trl.is_before(1, 0) else {"log_extra": _ignore, "log_metric": _ignore}
+        tools = {**loggers, "trainer_state": transformers.TrainerState(max_steps=1)}
         with explained(f"the reward function {name} fails on the completion {completion!r}", _FORM):
             scores = function(**{key: [value, value] for key, value in given.items()}, **tools)
             if inspect.iscoroutine(scores):
                 # Running it would tie its clients to an event loop other than TRL's.
                 scores.close()
+                if older_trl.is_before(0, 28):
+                    raise ValueError("it is async, which needs TRL 0.28 or later. Upgrade TRL.")
             elif not hasattr(scores, "__iter__") or len([float(0 if one is None else one) for one in scores]) != 2:
                 raise ValueError(f"it returns {repr(scores)[:100]} for two of them.")
 

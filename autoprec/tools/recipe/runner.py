@@ -73,6 +73,11 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
     score = "eval_reward" if recipe.task == "grpo" else "eval_loss"
     before: Metrics = {}
 
+    def evaluate() -> Metrics:
+        # Earlier TRL adds its own figures only to the log.
+        found, logged = trainer.evaluate(), trainer.state.log_history[-1]
+        return {**{key: value for key, value in logged.items() if key.startswith("eval_")}, **found}
+
     def note_start(metrics: Metrics) -> None:
         _check_best_metric(trainer.args.metric_for_best_model, metrics)
         note(f"{score.replace('_', ' ')} before training: {metrics[score]:.4f}")
@@ -85,7 +90,7 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
     elif trainer.eval_dataset is not None:
         # TRL checks some of its settings, such as loss_type, only when it first computes a loss.
         with explained("cannot evaluate the model", kinds=(ValueError,)):
-            note_start(trainer.evaluate())
+            note_start(evaluate())
     with stopper.listening():
         results = trainer.train(resume_from_checkpoint=folder.checkpoint).metrics
         if stopper.stopped_by:
@@ -94,7 +99,7 @@ def _fit(trainer: Any, recipe: Recipe, folder: RunFolder, resume_command: str) -
             return 128 + stopper.stopped_by
         with explained(f"cannot save the model in {folder.path}"):
             _save_model(trainer, recipe, folder.path)
-    after = {} if trainer.eval_dataset is None else trainer.evaluate()
+    after = {} if trainer.eval_dataset is None else evaluate()
     # A sharded run that was resumed has that in its log.
     before = before or next((one for one in trainer.state.log_history if score in one and not one["step"]), {})
     trainer.save_state()

@@ -35,12 +35,13 @@ def tokenize(splits: Splits, recipe: Recipe, tokenizer: Any, labels: Mapping[str
 
 
 def tokenize_sft(splits: Splits, recipe: Recipe, tokenizer: Any, args: Any, options: dict[str, Any]) -> Splits:
-    """The tokens and labels that SFTTrainer would make, with no loss on a message of weight 0. It cuts and packs."""
+    """The tokens and masks that SFTTrainer would make, with no loss on a message of weight 0. It cuts and packs."""
     losses = {"completion_only": args.completion_only_loss is not False, "assistant_only": args.assistant_only_loss}
     row = functools.partial(_sft_row, tokenizer=tokenizer, options=options, **losses)
     splits_rows = args.packing and args.packing_strategy != "bfd"
     limit = recipe.data.max_length
-    kept = slice(None) if splits_rows else slice(-limit, None) if args.truncation_mode == "keep_end" else slice(limit)
+    keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
+    kept = slice(None) if splits_rows else slice(-limit, None) if keeps_end else slice(limit)
     with explained(f"cannot prepare the rows of {recipe.data.name}", kinds=(ValueError,)):
         return _encoded(splits, recipe, functools.partial(_sft, encode=row, kept=kept))
 
@@ -110,9 +111,10 @@ def _causal_lm(batch: Columns, tokenizer: Any, data: DataSection) -> Columns:
 
 def _sft(batch: Columns, encode: Callable[[Example], tuple[list[int], list[int]]], kept: slice) -> Columns:
     rows = [encode(json.loads(text)) for text in batch[PACKED]]
-    rows = [(ids, labels) for ids, labels in rows if any(label != IGNORED for label in labels[kept])]
+    rows = [(ids, learnt) for ids, learnt in rows if any(learnt[kept])]
     cut = [len(ids[kept]) < len(ids) for ids, _ in rows]
-    return {"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows], "cut": cut}
+    # Every TRL takes the labels from this column. Earlier ones lose a column of labels when they pack.
+    return {"input_ids": [ids for ids, _ in rows], "assistant_masks": [learnt for _, learnt in rows], "cut": cut}
 
 
 def _sft_row(
@@ -144,4 +146,4 @@ def _sft_row(
         text, span = render(tokenizer, whole, **options), span_of(tokenizer, whole, index, **options)
         first, last = (tokens_in(encode(text[:place], add_special_tokens=False)) for place in span)
         learnt[first:last] = [0] * (last - first)
-    return ids, [token if wanted else IGNORED for token, wanted in zip(ids, learnt, strict=True)]
+    return ids, learnt

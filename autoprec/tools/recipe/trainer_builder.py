@@ -42,6 +42,9 @@ def build_trainer(recipe: Recipe, splits: Splits) -> Any:
     config = load_model_config(recipe.model)
     _check_model_kind(recipe, config)
     tokenizer = load_tokenizer(recipe.model)
+    if type(tokenizer) is transformers.PreTrainedTokenizerFast and is_causal(config):
+        # In transformers 4, one of no model's own class gives these, and a decoder refuses them.
+        tokenizer.model_input_names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
     recipe = _within_positions(recipe, config, tokenizer)
     if TASKS[recipe.task].auto_model == "AutoModelForSequenceClassification":
         _set_head(config, tokenizer, number_labels(labels, config.label2id) if labels else {"LABEL_0": 0})

@@ -11,6 +11,7 @@ import datasets
 from autoprec.core.console import explained
 from autoprec.errors import AutoPrecError
 from autoprec.frontends.transformers.trainer import with_autoprec
+from autoprec.tools.recipe import older_trl
 from autoprec.tools.recipe.arguments import trl_class
 from autoprec.tools.recipe.chat_template import as_trl_will_set, fit_model, set_chat_template
 from autoprec.tools.recipe.conversations import as_columns, keys_of, shape_for_trl, unpacked
@@ -25,6 +26,7 @@ class TrlJob:
 
     def __init__(self, recipe: Recipe, args: Any, adapter: Any, tokenizer: Any, splits: Splits) -> None:
         self.recipe, self.args, self.adapter, self.tokenizer = recipe, args, adapter, tokenizer
+        self.kind = trl_class(recipe.task, "Trainer")
         self.rewards: list[Callable[..., Any]] = load_rewards(recipe.reward_funcs)
         known = len(tokenizer)
         self.fresh = set_chat_template(tokenizer, recipe.data.chat_template) if recipe.data.chat_template else []
@@ -41,15 +43,17 @@ class TrlJob:
             tokenizer = as_trl_will_set(tokenizer, args.chat_template_path)
         options = dict(getattr(args, "chat_template_kwargs", None) or {})
         if getattr(args, "assistant_only_loss", False):
-            from trl.chat_template_utils import get_training_chat_template
-
             with explained("training.assistant_only_loss cannot be used"):
-                options["chat_template"] = get_training_chat_template(tokenizer, require_prefix_preservation=False)
+                options["chat_template"] = older_trl.marked_template(tokenizer)
         splits = shape_for_trl(splits, recipe, tokenizer, options)
         if recipe.task == "sft":
             self.splits = tokenize_sft(splits, recipe, tokenizer, args, options)
-            # The labels say so now, and TRL refuses the setting for rows that are tokens already.
+            # The masks say so now, and TRL refuses the setting for rows that are tokens already.
             args.assistant_only_loss = False
+            return
+        if recipe.task != "grpo" and older_trl.is_before(1, 0):
+            self.kind = older_trl.taking_tokens(self.kind)
+            self.splits = splits.apply(lambda rows, name: self._pairs(rows, name, tokenizer))
             return
         if recipe.task == "grpo":
             splits = splits.apply(lambda rows, name: self._short_prompts(rows, name, options))
@@ -71,12 +75,17 @@ class TrlJob:
             if self.args.beta and self.adapter is None and (recipe.model.revision or recipe.model.trust_remote_code):
                 source = {"revision": recipe.model.revision, "trust_remote_code": recipe.model.trust_remote_code}
                 self.args.model_init_kwargs = source
-        trainer = with_autoprec(trl_class(recipe.task, "Trainer"))(peft_config=self.adapter, **own, **common)
+        trainer = with_autoprec(self.kind)(peft_config=self.adapter, **own, **common)
         if recipe.task in ("dpo", "reward"):
             for key, name in (("train_dataset", "training"), ("eval_dataset", "evaluation")):
                 if common[key] is not None:
                     report_dropped(len(common[key]), len(getattr(trainer, key)), name, recipe.data)
         return trainer
+
+    def _pairs(self, rows: datasets.Dataset, name: str, tokenizer: Any) -> datasets.Dataset:
+        tokens = older_trl.tokenize_pairs(rows, self.recipe.task, tokenizer, self.args)
+        report_dropped(len(rows), len(tokens), name, self.recipe.data)
+        return tokens
 
     def _short_prompts(self, rows: datasets.Dataset, name: str, options: dict[str, Any]) -> datasets.Dataset:
         lengths = (len(prompt_ids(row, self.tokenizer, options)) for row in unpacked(rows))

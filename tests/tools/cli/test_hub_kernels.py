@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import transformers
+from older_libraries import is_before
 
 from autoprec.tools.export import job
 from autoprec.tools.recipe.schema import ModelSection
@@ -14,8 +15,18 @@ from autoprec.tools.recipe.schema import ModelSection
 @pytest.fixture
 def asked(monkeypatch):
     """For each model that is loaded, whether transformers was to give it Hub kernels."""
-    answers = []
-    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *a, **k: answers.append(use))
+    answers, load = [], transformers.PreTrainedModel.from_pretrained.__func__
+
+    def loaded(kind, *args, use_kernels=False, **kwargs):
+        answers.append(use_kernels)
+        return load(kind, *args, **kwargs)
+
+    if is_before("transformers", "5"):
+        monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(loaded))
+    else:
+        monkeypatch.setattr(
+            transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *a, **k: answers.append(use)
+        )
     return answers
 
 

@@ -30,7 +30,7 @@ def base_in(folder, kind="llama", dtype=torch.bfloat16, **changes):
 
 
 def loaded(folder, **options):
-    return tf.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return tf.AutoModelForCausalLM.from_pretrained(folder, **{"dtype": "auto", **options})
 
 
 def adapter_in(folder, base, size=1.0, **settings):
@@ -113,7 +113,7 @@ def test_a_classifier_brings_its_head_in_the_dtype_that_is_asked_for(tmp_path, c
     head, base = tf.AutoModelForSequenceClassification, base_in(tmp_path, dtype=torch.float32)
     model = adapter_in(tmp_path, head.from_pretrained(base, num_labels=3), task_type="SEQ_CLS")
     assert run(capsys, tmp_path, "--dtype", "fp16")[0] == 0
-    result = head.from_pretrained(tmp_path / "out")
+    result = head.from_pretrained(tmp_path / "out", dtype="auto")
     assert {weight.dtype for weight in result.parameters()} == {torch.float16}
     assert error(result, model) < 0.005
 

@@ -22,6 +22,7 @@ from autoprec.tools.inspection.sample import UserData
 from autoprec.tools.inspection.text import BUILT_IN
 from benchmarks.architectures import build
 
+IMAGE_PROCESSOR = getattr(tf, "ViTImageProcessorPil", None) or tf.ViTImageProcessor
 PIXELS = {"size": {"height": 16, "width": 16}}
 
 
@@ -38,7 +39,7 @@ def diagnosed(capsys, *words):
 
 def with_processor(name, folder):
     model = build(name, "eager")
-    processor = tf.ViTImageProcessorPil(**PIXELS)
+    processor = IMAGE_PROCESSOR(**PIXELS)
     if name == "wav2vec2":
         processor = tf.Wav2Vec2FeatureExtractor(sampling_rate=400)
     elif name == "whisper":
@@ -83,7 +84,7 @@ def test_a_head_whose_labels_cannot_be_made_up_is_measured_on_its_outputs(tmp_pa
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = tf.YolosConfig(**sizes, image_size=[16, 16], patch_size=8, num_detection_tokens=2)
     tf.YolosForObjectDetection(config).save_pretrained(tmp_path)
-    tf.ViTImageProcessorPil(**PIXELS).save_pretrained(tmp_path)
+    IMAGE_PROCESSOR(**PIXELS).save_pretrained(tmp_path)
     assert 0 < diagnosed(capsys, tmp_path)["formats"]["fp16"]["gradient_error"] < 0.05
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers as tf
 from folders import command, saved
+from older_libraries import is_before
 
 from autoprec.tools.export import exporter, first_tokens, job
 from autoprec.tools.recipe.owned_files import RECORD_FILE
@@ -40,7 +41,7 @@ def export(capsys, model, out, *words):
 
 
 def reloaded(folder, **options):
-    return tf.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return tf.AutoModelForCausalLM.from_pretrained(folder, **{"dtype": "auto", **options})
 
 
 def test_the_folder_is_an_ordinary_one_that_is_right_in_fp16(tmp_path, capsys):
@@ -150,7 +151,8 @@ def test_a_4_bit_checkpoint_is_unpacked(tmp_path, capsys):
     status, _, progress = export(capsys, saved(packed, tmp_path / "packed"), tmp_path / "out")
     assert status == 0, progress
     assert "quantization" not in (tmp_path / "out/config.json").read_text()
-    assert half_error(reloaded(tmp_path / "out").half(), packed.dequantize(torch.float32).float(), TEXT) < 0.005
+    exact = packed.dequantize() if is_before("transformers", "5") else packed.dequantize(torch.float32)
+    assert half_error(reloaded(tmp_path / "out").half(), exact.float(), TEXT) < 0.005
 
 
 def test_a_refusal_or_a_signal_leaves_nothing_behind(tmp_path, capsys, monkeypatch):

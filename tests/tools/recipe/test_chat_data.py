@@ -8,7 +8,9 @@ from pathlib import Path
 import datasets
 import pytest
 import transformers
+from older_libraries import is_before, since
 
+from autoprec import AutoPrecError
 from autoprec.tools.recipe.bundled import RECIPES
 from autoprec.tools.recipe.first_row import show_first_row
 from autoprec.tools.recipe.loading import load_recipe
@@ -20,6 +22,7 @@ trl = pytest.importorskip("trl")
 TEMPLATE = RECIPES / "samples/chat.jinja"
 # It prints reasoning only after the user's last message, so earlier turns change as a dialogue grows.
 QWEN = Path(trl.__file__).parent / "chat_templates/qwen3.jinja"
+IN_ORDER = since("datasets", "4.7", "a dataset that keeps the order of keys")
 
 
 def turn(role, content, **keys):
@@ -52,7 +55,9 @@ def build(tiny):
 
 
 def texts(trainer, key="input_ids"):
-    return [trainer.processing_class.decode([i for i in row[key] if i != -100]) for row in trainer.train_dataset]
+    """As the model gets them. Earlier TRL makes the labels in its collator."""
+    rows = [trainer.data_collator([row])[key][0].tolist() for row in trainer.train_dataset]
+    return [trainer.processing_class.decode([i for i in row if i != -100]) for row in rows]
 
 
 def rendered(trainer, row):
@@ -65,7 +70,7 @@ def test_every_key_of_a_message_reaches_the_template(build, jsonl):
     assert texts(trainer) == ["Why?calmSo.!"]
 
 
-@pytest.mark.parametrize("form", ["jsonl", "csv", "dataset"])
+@pytest.mark.parametrize("form", ["jsonl", "csv", pytest.param("dataset", marks=IN_ORDER)])
 def test_tool_calls_and_reasoning_keep_their_keys_and_types(build, jsonl, capsys, form):
     path = jsonl(CALLS)
     if form == "csv":
@@ -83,8 +88,9 @@ def test_tool_calls_and_reasoning_keep_their_keys_and_types(build, jsonl, capsys
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        (CALLS[0], {}),
-        (CALLS[0], {"assistant_only_loss": True}),
+        pytest.param(CALLS[0], {}, marks=IN_ORDER),
+        pytest.param(CALLS[0], {"assistant_only_loss": True}, marks=IN_ORDER),
+        ({"messages": [ASK, REPLY, ASK, REPLY]}, {"assistant_only_loss": True}),
         ({"prompt": [ASK], "completion": [turn("assistant", "So.", reasoning_content="Hm.")], "tools": TOOLS}, {}),
         ({"prompt": [ASK], "completion": [REPLY]}, {"completion_only_loss": False}),
         ({"text": "The tide."}, {"eos_token": "<turn>"}),
@@ -97,14 +103,18 @@ def test_tokens_and_labels_are_those_that_trl_makes(build, tiny, jsonl, row, set
         str(tiny("llama")),
         args,
         train_dataset=datasets.Dataset.from_list([row], on_mixed_types="use_json")
-        if "messages" in row
+        if "messages" in row and not is_before("datasets", "4.7")
         else datasets.Dataset.from_list([row]),
     )
     for key in ("input_ids", "labels"):
         assert texts(ours, key) == [text.replace("0.30000000000000004", "0.3") for text in texts(stock, key)]
 
 
-@pytest.mark.parametrize("template", [None, TEMPLATE, QWEN], ids=["plain", "tools", "reasoning"])
+@pytest.mark.parametrize(
+    "template",
+    [None, TEMPLATE, pytest.param(QWEN, marks=since("trl", "1.20", "its copy of Qwen's template"))],
+    ids=["plain", "tools", "reasoning"],
+)
 @pytest.mark.parametrize("weights", [(0, 1, 1), (1, 0, 1), (1, 1, "0"), (False, 0.0, 1)])
 def test_a_reply_of_weight_0_is_read_but_not_learnt(build, jsonl, template, weights):
     words = ["Tide", "Moon", "Wind"]
@@ -125,6 +135,33 @@ def test_a_reply_of_weight_0_is_read_but_not_learnt(build, jsonl, template, weig
 def test_a_call_of_weight_0_is_masked_from_its_first_mark(build, jsonl):
     messages = [ASK, turn("assistant", None, weight=0, tool_calls=call("scale", by=2)), turn("tool", "7"), REPLY]
     assert texts(build(jsonl([{"messages": messages}]), "training.assistant_only_loss=true"), "labels") == ["So.</s>"]
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
+def test_packing_keeps_the_loss_off_the_prompt(build, jsonl, strategy):
+    rows = jsonl([{"prompt": [ASK], "completion": [REPLY]}] * 3)
+    trainer = build(rows, "training.packing=true", f"training.packing_strategy={strategy}", template=None)
+    assert texts(trainer, "labels") == ["So.</s>" * 3]
+
+
+def test_a_template_without_marks_cannot_limit_the_loss_to_the_assistant(build, jsonl):
+    with pytest.raises(AutoPrecError, match=r"assistant_only_loss cannot be used.*generation %}"):
+        build(jsonl([{"messages": [ASK, REPLY]}]), "training.assistant_only_loss=true", template=None)
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward"])
+@pytest.mark.parametrize(
+    ("chat", "form"),
+    [(True, "<turn>user\n{}</s><turn>assistant\n{}</s>"), (False, "{}{}</s>")],
+    ids=["chat", "text"],
+)
+def test_a_long_pair_is_whole_and_one_beyond_the_limit_is_dropped(build, jsonl, capsys, task, chat, form):
+    prompts = ["~" * 600, "~" * 900]
+    rows = jsonl([{"prompt": prompt, "chosen": "So.", "rejected": "No."} for prompt in prompts])
+    show_first_row(build(rows, "data.max_length=800", f"data.chat={chat}", task=task, template=None), task, 0)
+    said = capsys.readouterr().err
+    assert all(repr(form.format(prompts[0], reply)) in said for reply in ("So.", "No."))
+    assert "dropped 1 of 2 training rows" in said
 
 
 SHAREGPT = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]
@@ -157,7 +194,8 @@ def test_preferences_take_tools_and_a_system_column_too(build, jsonl, capsys, ta
         for row in CALLS
     ]
     trainer = build(jsonl(rows), task=task)
-    for text, row in zip(texts(trainer, "chosen_ids"), CALLS, strict=True):
+    key = "chosen_input_ids" if is_before("trl", "0.29") else "chosen_ids"
+    for text, row in zip(map(trainer.processing_class.decode, trainer.train_dataset[key]), CALLS, strict=True):
         assert json.dumps(row["messages"][1]["tool_calls"][0]["function"]) in text
     show_first_row(trainer, task, 0)
     said = capsys.readouterr().err

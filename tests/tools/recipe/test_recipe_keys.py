@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from older_libraries import is_before
 
 from autoprec.tools.export import stress
 from autoprec.tools.recipe.loading import load_recipe
@@ -73,7 +74,8 @@ def test_datasets_of_different_forms_train_together(tiny, jsonl, task, learnt):
     text = f"task: {task}\nmodel: {tiny('llama')}\ndata: {{path: {paths}, eval_path: [a.jsonl, c.jsonl]}}"
     loaded = load_recipe(recipe(text, "project/mine.yaml"))
     trainer = build_trainer(loaded, load_splits(loaded.data, task))
-    labels = [[label for label in row["labels"] if label != -100] for row in trainer.train_dataset]
+    rows = [trainer.data_collator([row])["labels"][0] for row in trainer.train_dataset]
+    labels = [row[row != -100].tolist() for row in rows]
     assert (trainer.processing_class.batch_decode(labels), len(trainer.eval_dataset)) == (learnt, 2)
 
 
@@ -97,9 +99,12 @@ def test_a_base_model_gets_a_template_and_merges_to_the_adapters_score(autoprec,
     assert result.status == 0, result.err
     model = transformers.AutoModelForCausalLM.from_pretrained("out/merged", dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained("out/merged")
-    ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt")["input_ids"]
+    ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt", return_dict=True)["input_ids"]
     scores = json.loads(Path("out/eval_results.json").read_text())
-    assert model(ids, labels=ids).loss.item() == pytest.approx(scores["eval_loss"], abs=0.02)
+    # transformers 4 counts the first token too, which has no loss.
+    count = ids.numel() - (not is_before("transformers", "5"))
+    loss = model(ids, labels=ids, num_items_in_batch=count).loss.item()
+    assert loss == pytest.approx(scores["eval_loss"], abs=0.02)
     assert scores["eval_loss"] < scores["eval_loss_before"] - 0.5
     assert (tokenizer.eos_token, len(tokenizer)) == ("<end>", config.vocab_size + 2)
     assert ids[0, -1] == tokenizer.eos_token_id == model.generation_config.eos_token_id[0]
@@ -119,6 +124,12 @@ def test_a_merged_model_never_stays_beside_another_adapter(autoprec, tiny):
     assert [path.name for path in Path("out/merged").iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.skipif(not is_before("transformers", "5"), reason="later releases have FSDP2")
+def test_a_recipe_refuses_fsdp_on_transformers_4(autoprec, tiny, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    assert "needs transformers 5" in autoprec("train", "fsdp", f"model={tiny('llama')}").err
+
+
 def test_dpo_takes_a_template_too(autoprec, base, donor, jsonl):
     rows = jsonl([{"prompt": "Why?", "chosen": "So.", "rejected": "No."}] * 4)
     result = autoprec(
@@ -135,7 +146,8 @@ def grpo_recipe(model, jsonl):
 
 
 def test_grpo_raises_the_reward_and_hands_it_the_rows_other_columns(autoprec, tiny, jsonl):
-    words = ["reward_funcs=[rewards.py:letters, rewards.py:nothing]", "training.max_steps=16"]
+    functions = ["rewards.py:letters", *["rewards.py:nothing"] * (not is_before("trl", "0.28"))]
+    words = [f"reward_funcs=[{', '.join(functions)}]", "training.max_steps=16"]
     result = autoprec("train", grpo_recipe(tiny("llama"), jsonl), *words)
     assert result.status == 0, result.err
     scores = json.loads(Path("out/eval_results.json").read_text())
@@ -158,6 +170,8 @@ def test_grpo_raises_the_reward_and_hands_it_the_rows_other_columns(autoprec, ti
         ("reward_funcs=rewards.py:needs_more", "'solution'"),
         ("reward_funcs=rewards.py:wants_text", "a completion is a list of messages"),
         ("reward_funcs=rewards.py:one_number", "it returns 1.0"),
+        *[("reward_funcs=rewards.py:nothing", "needs TRL 0.28")] * is_before("trl", "0.28"),
+        ("training.warmup_stops=1", "has no such setting"),
         ("training.reward_weights=[1,2]", "one number for each of 1 function"),
         ("training.num_generations=3", "divisible by num_generations"),
         ("training.per_device_eval_batch_size=3", "a multiple of 4"),

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from older_libraries import is_before
 from safetensors.torch import load_file
 
 from autoprec.tools.recipe.bundled import bundled_names
@@ -179,7 +180,8 @@ def test_batches_pad_on_the_right_and_the_tokenizer_keeps_its_side(tiny):
 def test_a_prompt_that_the_replies_repeat_is_not_doubled(tiny, jsonl):
     row = {"prompt": "Why?", "chosen": [USER, ASSISTANT], "rejected": [USER, WRONG]}
     trainer = trainer_for(bare_recipe("dpo", tiny("llama"), jsonl([row] * 2)))
-    texts = [trainer.processing_class.decode(trainer.train_dataset[0][f"{key}_ids"]) for key in row]
+    suffix = "input_ids" if is_before("trl", "0.29") else "ids"
+    texts = [trainer.processing_class.decode(trainer.train_dataset[0][f"{key}_{suffix}"]) for key in row]
     assert texts == [CHAT_PROMPT, "Because.</s>", "No.</s>"]
 
 
