@@ -77,6 +77,8 @@ def unpack(model: Any, dtype: torch.dtype) -> Any:
         plain.weight, plain.bias = nn.Parameter(weight), packed.bias
         model.set_submodule(name, plain)
     model.hf_quantizer.remove_quantization_config(model)
+    # Earlier releases of transformers 5 keep these, and saving then tries to reverse the quantizer's.
+    vars(model).pop("_weight_conversions", None)
     return model
 
 

@@ -41,7 +41,9 @@ def trl_class(task: str, suffix: str) -> type:
         trl = importlib.import_module("trl")
     except ImportError:
         raise AutoPrecError(f"the task {task} needs TRL. Install it with: pip install 'trl>=0.24,<2'") from None
-    return getattr(trl, f"{TASKS[task].trl_prefix}{suffix}")
+    # TRL imports each on first use, and 0.24 cannot import all under transformers 5.
+    with explained(f"the task {task} needs a TRL that fits this transformers", "Upgrade TRL.", (RuntimeError,)):
+        return getattr(trl, f"{TASKS[task].trl_prefix}{suffix}")
 
 
 def training_arguments(recipe: Recipe, evaluates: bool) -> transformers.TrainingArguments:
