@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -42,7 +43,8 @@ def _function_of(forward: Any) -> tuple[str, str] | None:
 def _rotates_halves(function: Any) -> bool:
     if not _is_stock(function):
         return False
-    with tolerated(), undisturbed():
+    # Some take the positions too.
+    with tolerated(), undisturbed(), contextlib.suppress(TypeError):
         generator = torch.Generator().manual_seed(0)
         query, key, cos, sin = torch.randn(4, 2, 3, 5, 8, generator=generator, device="cpu", dtype=torch.float32)
         found = getattr(function, "forward", function)(query, key, cos[:, 0], sin[:, 0])
