@@ -8,6 +8,7 @@ import cases
 import pytest
 import torch
 from conformance.runs import EVERY, run
+from older_libraries import is_before
 from support import assert_like_fp32, autoprec_errors, engine_for, fp32_gradients, loss_of, reference_error
 from torch import nn
 from torch.nn.attention import flex_attention as flex
@@ -33,7 +34,7 @@ def kernel(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size
         return torch.einsum("bhqk,bkhd->bqhd", (scores - total).exp(), v).to(q.dtype)
 
 
-def varlen_kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, **settings):
+def varlen_kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=None, max_seqlen_k=None, **settings):
     spans = ([slice(*ends) for ends in itertools.pairwise(cu.tolist())] for cu in (cu_seqlens_q, cu_seqlens_k))
     return torch.cat([kernel(q[None, a], k[None, b], v[None, b], **settings)[0] for a, b in zip(*spans, strict=True)])
 
@@ -43,6 +44,8 @@ def flash_kernels(monkeypatch):
     """All of transformers' code around the kernels is the real one."""
     kernels = kernel, varlen_kernel, None, flash._pad_input, flash._unpad_input
     loaded = kernels, (flash._lazy_define_process_function(kernel), None)
+    if is_before("transformers", "5"):
+        loaded = tuple(filter(None, kernels)), loaded[1][0]
     monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *args, **kwargs: loaded)
     kernel.takes_fp32, kernel.calls = False, 0
 
