@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -19,7 +20,9 @@ from autoprec.speedups.fusions.probing import is_unpatched, undisturbed
 
 def find(module: nn.Module) -> tuple[str, str] | None:
     """The file of one of transformers' attention modules, and the name there of the function that rotates."""
-    settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
+    config = getattr(module, "config", None)
+    # In transformers 4, the settings are attributes of the config itself.
+    settings = getattr(config, "rope_parameters", None) or getattr(config, "__dict__", {})
     rotates_all = hasattr(module, "is_causal") and settings.get("partial_rotary_factor", 1) == 1
     return _function_of(class_forward(module)) if rotates_all else None
 
@@ -40,7 +43,8 @@ def _function_of(forward: Any) -> tuple[str, str] | None:
 def _rotates_halves(function: Any) -> bool:
     if not _is_stock(function):
         return False
-    with tolerated(), undisturbed():
+    # Some take the positions too.
+    with tolerated(), undisturbed(), contextlib.suppress(TypeError):
         generator = torch.Generator().manual_seed(0)
         query, key, cos, sin = torch.randn(4, 2, 3, 5, 8, generator=generator, device="cpu", dtype=torch.float32)
         found = getattr(function, "forward", function)(query, key, cos[:, 0], sin[:, 0])
