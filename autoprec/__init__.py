@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from autoprec.frontends.transformers.trainer import AutoPrecSeq2SeqTrainer, AutoPrecTrainer, with_autoprec
     from autoprec.tools.reporting.notebook import report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AutoPrec",
     "AutoPrecAccelerator",
