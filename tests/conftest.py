@@ -24,7 +24,7 @@ if torch.cuda.is_available():
 with mock.patch.object(constants, "HF_HUB_OFFLINE", True), contextlib.suppress(ModuleNotFoundError):
     import bitsandbytes  # noqa: F401
 
-from older_libraries import forget_precision
+from older_libraries import forget_settings
 
 
 def pytest_configure(config):
@@ -78,7 +78,7 @@ def fresh_state():
     yield
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
-    forget_precision()
+    forget_settings()
 
 
 @pytest.fixture(autouse=True)

@@ -28,15 +28,16 @@ def since(library, version, feature):
     return pytest.mark.skipif(is_before(library, version), reason=f"{feature} needs {library} {version}")
 
 
-def forget_precision():
-    """transformers 4 leaves it in the environment, where later arguments find it."""
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+def forget_settings():
+    """transformers 4 leaves these in the environment, where later arguments and accelerators find them."""
+    for name in ("MIXED_PRECISION", "DYNAMO_BACKEND", "DYNAMO_MODE"):
+        os.environ.pop(f"ACCELERATE_{name}", None)
 
 
 def training_arguments(kind, train_sampling_strategy, **settings):
     if HAS_SAMPLING_STRATEGY:
         return kind(train_sampling_strategy=train_sampling_strategy, **settings)
-    forget_precision()
+    forget_settings()
     args = kind(**settings)
     args.train_sampling_strategy = train_sampling_strategy
     return args
