@@ -21,7 +21,7 @@ LAYERS = """__main__ tools.cli tools.merge tools.export tools.doctor tools.inspe
     precision.regions precision.cpu_emulation precision.planning precision speedups weights backends core _compat
     errors"""
 FACADE = """add add_auxiliary add_optimizer start guard finish release remove computing user_code forward backward call
-    infer check update close_step state plan config scaler journal status"""
+    expect infer check update close_step state plan config scaler journal status"""
 UPSTREAM = {"transformers", "accelerate", "peft", "trl", "datasets"}
 SOURCES = sorted(set((ROOT / "autoprec").rglob("*.py")) - {ROOT / "autoprec/__init__.py"})
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

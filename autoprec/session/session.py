@@ -58,9 +58,10 @@ from autoprec.session.state import Folder, RunState
 from autoprec.session.status import Status
 from autoprec.session.step import Step
 from autoprec.session.stopwatch import ANNOUNCED_AT, Stopwatch
+from autoprec.speedups.skipping import attend
 from autoprec.weights.optimizers import unwrapped, weights_in
 
-__all__ = ["PROTECTION", "Batch", "Exported", "Role", "Session"]
+__all__ = ["PROTECTION", "Batch", "Exported", "Role", "Session", "attend"]
 __all__ += ["active_session", "remove_abandoned", "sessions", "upcast_early"]
 
 

@@ -58,6 +58,22 @@ def test_each_name_has_a_test_here(module):
     assert set(names) - tested == set()
 
 
+def test_the_hooks_of_modules_can_be_listed():
+    layer = torch.nn.Linear(1, 1)
+    layer.register_forward_hook(print)
+    layer.register_forward_pre_hook(repr)
+    assert set(private.module_hooks([layer])) == {print, repr}
+
+
+def test_a_marked_dimension_is_dynamic_in_the_first_graph():
+    graphs = []
+    doubled = torch.compile(lambda one: 2 * one, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for values in (torch.ones(3), torch.ones(5)):
+        private.mark_dynamic(values, [0])
+        doubled(values)
+    assert len(graphs) == 1
+
+
 def test_dispatch_modes_can_be_turned_off():
     seen = []
 

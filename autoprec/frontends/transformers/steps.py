@@ -17,8 +17,7 @@ from autoprec.core.guard import for_this_thread
 from autoprec.core.plan.fusions import PADDING, UNLABELLED
 from autoprec.core.tensors import copied
 from autoprec.core.trees import unwrap
-from autoprec.session.session import Batch, Session
-from autoprec.speedups import skipping
+from autoprec.session.session import Batch, Session, attend
 
 _LIBRARIES = ("transformers.", "trl.", "autoprec.")
 
@@ -132,7 +131,7 @@ def _what_is_read(trainer: Any, model: nn.Module, args: Any, kwargs: Any) -> dic
 def attention_that_repads() -> Iterator[None]:
     """For the length of a run, since a checkpointed layer calls its attention function again in the backward pass."""
     stock = dict(ALL_ATTENTION_FUNCTIONS)
-    ALL_ATTENTION_FUNCTIONS.update({name: functools.partial(skipping.attend, one) for name, one in stock.items()})
+    ALL_ATTENTION_FUNCTIONS.update({name: functools.partial(attend, one) for name, one in stock.items()})
     try:
         yield
     finally:

@@ -57,7 +57,8 @@ def trainer_for(name, *overrides):
     return build_trainer(recipe, load_splits(recipe.data, recipe.task))
 
 
-@pytest.mark.parametrize("name", bundled_names())
+# Those that shard need two ranks, and are in tests/backends.
+@pytest.mark.parametrize("name", [name for name in bundled_names() if name not in ("deepspeed", "fsdp")])
 def test_a_bundled_recipe_learns_in_fp16(autoprec, tiny, name):
     recipe = load_recipe(name)
     if TASKS[recipe.task].trl_prefix:
