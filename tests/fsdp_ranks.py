@@ -1,5 +1,7 @@
 """What only FSDP2 has to do, on two ranks, for test_distributed.py. Each scenario asserts on both."""
 
+import dataclasses
+
 import cases
 import pytest
 import torch
@@ -37,9 +39,18 @@ def a_step_costs_no_more_than_stocks(folder, _):
         (torch.bfloat16, {"bf16": True, "gradient_accumulation_steps": 2}),
         (torch.float32, {"fp16": True}),
     ):
-        stock, found = (
-            sharded.measure(lambda dtype=dtype: sharded.llama(dtype, **SMALL), one, 5, 8, **fsdp(), **settings)[-1]
+        runs = (
+            sharded.measure(lambda dtype=dtype: sharded.llama(dtype, **SMALL), one, 8, 8, **fsdp(), **settings)[-4:]
             for one in (True, False)
+        )
+        # On a busy machine, gloo's thread can hold a buffer for a while after its collective has ended.
+        stock, found = (
+            dataclasses.replace(
+                steps[-1],
+                peak=min(one.peak for one in steps),
+                held_after_forward=min(one.held_after_forward for one in steps),
+            )
+            for steps in runs
         )
         assert 0 < found.gathered <= 1.05 * stock.gathered
         assert 0 < found.reduced <= 1.05 * stock.reduced

@@ -490,7 +490,9 @@ def main(scenarios, setting_for, reset=lambda: None):
         try:
             scenario(root / scenario.__name__, setting_for(sys.argv[2]))
         except BaseException:
-            (root / f"{scenario.__name__}.failed").write_text(traceback.format_exc())
+            # The other rank fails too, once this one has gone.
+            with (root / f"{scenario.__name__}.failed").open("a") as file:
+                traceback.print_exc(file=file)
             raise
         dist.barrier()
         (root / f"{scenario.__name__}.passed").touch()
