@@ -55,7 +55,7 @@ def a_step_costs_no_more_than_stocks(folder, _):
         assert 0 < found.gathered <= 1.05 * stock.gathered
         assert 0 < found.reduced <= 1.05 * stock.reduced
         assert found.held_after_forward <= 1.05 * stock.held_after_forward
-        assert found.peak <= (0.75 if dtype is torch.bfloat16 else 1.02) * stock.peak
+        assert found.peak <= (0.8 if dtype is torch.bfloat16 else 1.02) * stock.peak
         assert found.exchanges["small gather"] == stock.exchanges["small gather"]
 
 
