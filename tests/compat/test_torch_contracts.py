@@ -359,8 +359,9 @@ def test_a_metrics_hash_can_be_kept_still():
 def test_a_modules_call_goes_through_call_impl_and_its_weights_through_parameters():
     layer = nn.Linear(2, 2)
     layer.register_buffer("table", torch.zeros(1), persistent=False)
-    vars(layer)["_call_impl"], layer._parameters["weight"] = lambda: "wrapped", "shown"
-    assert (layer(), layer.weight) == ("wrapped", "shown")
+    shown = torch.ones(2, 2)
+    vars(layer)["_call_impl"], layer._parameters["weight"] = lambda: "wrapped", shown
+    assert layer() == "wrapped" and layer.weight is shown
     assert set(layer._buffers) == layer._non_persistent_buffers_set == {"table"}
     assert "_orig_mod" in torch.compile(nn.Linear(2, 2), backend="eager")._modules
 
