@@ -35,8 +35,8 @@ class _Lowered(BaseException):
     """Ends the work before anything is launched."""
 
 
-def first_layer(run: Callable[[], Any], card: Card) -> list[Kernel]:
-    """The kernels, forward and backward, of the first layer that `run` compiles, less attention's own.
+def first_graph(run: Callable[[], Any], card: Card) -> list[Kernel]:
+    """The kernels, forward and backward, of the first graph that `run` compiles, less attention's own.
 
     Each one that Inductor writes is also built for `card`, so this raises if one cannot be.
     """
@@ -68,7 +68,7 @@ def first_layer(run: Callable[[], Any], card: Card) -> list[Kernel]:
         contextlib.suppress(_Lowered),
     ):
         run()
-        raise RuntimeError("no layer was compiled")
+        raise RuntimeError("nothing was compiled")
     return kernels
 
 

@@ -21,12 +21,13 @@ from torch import nn
 
 from autoprec import AutoPrec
 from autoprec.core.guard import for_this_thread
-from autoprec.core.plan.fusions import FUSIONS, PADDING, SHORTCUTS, UNLABELLED
+from autoprec.core.plan.fusions import PADDING, SPEEDUPS, UNLABELLED
 from autoprec.frontends.transformers.steps import attention_that_repads
 from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from autoprec.precision.tuning.trials import Trials
 from autoprec.session.installation import Installation
 from autoprec.session.session import Batch
+from autoprec.speedups.fusions import cross_entropy
 from autoprec.weights import compiled, measuring
 from benchmarks import output
 from benchmarks.estimate import A100, H100, T4, TOKENS, Card, extrapolated
@@ -206,9 +207,28 @@ def _compiled_layer(case: Case, card: Card, dtype: torch.dtype) -> Trace:
     model.enable_input_require_grads()
     engine = AutoPrec(model, torch.optim.SGD(model.parameters()), {"dtype": dtype, "warmup_steps": 0})
     batch = random_batch(TOKENS // case.length, case.length, "cpu", case.is_padded)
-    with mock.patch.object(Installation, "_speedups", (*FUSIONS, *SHORTCUTS)):
+    with mock.patch.object(Installation, "_speedups", tuple(SPEEDUPS)):
         engine._session._installation.apply()
-        return Trace(inductor.first_layer(lambda: _as_under_trainer(engine, model, batch), card))
+        return Trace(inductor.first_graph(lambda: _as_under_trainer(engine, model, batch), card))
+
+
+def _gain_of_compiled_loss(case: Case, card: Card, dtype: torch.dtype) -> float:
+    """In seconds."""
+    from benchmarks import inductor
+
+    labels, size = (
+        random_batch(TOKENS // case.length, case.length, "cpu", case.is_padded)["labels"],
+        case.sizes["vocab_size"],
+    )
+    labels = labels[labels >= 0]
+    logits = torch.zeros(len(labels), size, dtype=dtype, requires_grad=True)
+
+    def run(compiles: bool) -> None:
+        torch.autograd.grad(cross_entropy._causal_loss(None, compiles, logits, None, size, shift_labels=labels), logits)
+
+    with tracing() as eager:
+        run(False)
+    return card.seconds(eager) - card.seconds(Trace(inductor.first_graph(lambda: run(True), card)))
 
 
 def random_batch(rows: int, length: int, device: str, is_padded: bool = False) -> dict[str, torch.Tensor]:
@@ -244,6 +264,7 @@ def show(name: str, card: Card, device: str, profile: bool, compiles: bool) -> N
             attention = Trace([kernel for kernel in one.kernels if kernel.name.startswith("attention")])
             layer = card.seconds(_compiled_layer(case, card, dtype)) + card.seconds(attention)
             gain = case.layers * (card.seconds(two) - card.seconds(one) - layer)
+            gain += _gain_of_compiled_loss(case, card, dtype)
             variants = f", compiled layers {(seconds['autoprec'].total() - gain) / stock:.3f}"
         print(
             f"{name}, {card.name}, {tokens:,} tokens: step {seconds['autoprec'].total() / stock:.3f}{variants}; "

@@ -255,29 +255,19 @@ def has_backward_hooks(modules: Iterable[Any]) -> bool:
     return bool(everywhere) or any(module._backward_hooks or module._backward_pre_hooks for module in modules)
 
 
-def has_hooks(modules: Iterable[Any]) -> bool:
-    """Whether a call of any of these would run a hook that is not autoprec's."""
+def has_hooks(modules: Iterable[Any], but_from: tuple[str, ...] = ("autoprec.",)) -> bool:
+    """Whether a call of any of these would run a hook, forward or backward, that is not from such a package."""
     every = torch.nn.modules.module
-    if every._global_forward_hooks or every._global_forward_pre_hooks:
-        return True
-    for module in modules:
-        if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-            return True
-        for hook in module._forward_hooks.values():
-            if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("autoprec."):
-                return True
-    return bool(every._global_backward_hooks or every._global_backward_pre_hooks)
-
-
-def module_hooks(modules: Iterable[Any]) -> Iterator[Any]:
-    """Each that a call of these would run, forward or backward."""
-    every = torch.nn.modules.module
-    for hooks in (every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks):
-        yield from hooks.values()
+    tables = [every._global_forward_hooks, every._global_forward_pre_hooks]
+    tables += every._global_backward_hooks, every._global_backward_pre_hooks
     for one in modules:
-        for hooks in (one._forward_hooks, one._forward_pre_hooks, one._backward_hooks, one._backward_pre_hooks):
-            if hooks:
-                yield from hooks.values()
+        if one._forward_hooks or one._forward_pre_hooks or one._backward_hooks or one._backward_pre_hooks:
+            tables += one._forward_hooks, one._forward_pre_hooks, one._backward_hooks, one._backward_pre_hooks
+    return any(tables) and not all(
+        str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(but_from)
+        for table in tables
+        for hook in table.values()
+    )
 
 
 def mark_dynamic(tensor: torch.Tensor, dimensions: Iterable[int]) -> None:

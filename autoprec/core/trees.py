@@ -59,6 +59,16 @@ def named_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     }
 
 
+def parts_of(module: nn.Module) -> list[nn.Module]:
+    """All modules inside it, a shared one perhaps twice. `modules()` makes up their names too, which a steady pass
+    has no time for."""
+    parts = [module]
+    for part in parts:
+        if part._modules:
+            parts += [one for one in part._modules.values() if one is not None]
+    return parts[1:]
+
+
 def is_entry_point(module: nn.Module, model: nn.Module) -> bool:
     """Whether `module` is `model`, or what transformers counts as a model in it: an encoder, backbone or tower."""
     return module is model or hasattr(type(module), "main_input_name")

@@ -27,6 +27,7 @@ from autoprec.core.journal import logger
 from autoprec.core.memory import is_out_of_memory
 from autoprec.core.plan.fusions import COMPILED
 from autoprec.core.tensors import is_cache, tensors_in
+from autoprec.core.trees import parts_of
 from autoprec.core.wrapper import Wrapper, class_forward
 
 # A run repays the minute that compiling takes, at a gain of 15%, if its passes go on for so many seconds.
@@ -46,7 +47,7 @@ def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 def call_layer(layer: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Only a training pass is compiled. A cache would need a graph for each layer, and a hook would be traced once."""
-    if not layer.training or any(map(is_cache, (*args, *kwargs.values()))) or has_hooks(_parts(layer)):
+    if not layer.training or any(map(is_cache, (*args, *kwargs.values()))) or has_hooks(parts_of(layer)):
         return run(*args, **kwargs)
     graphs = _graphs_for(class_forward(layer))
     # Newer releases of transformers checkpoint inside `forward`, and older ones around it.
@@ -63,13 +64,9 @@ def call_layer(layer: nn.Module, run: Callable[..., Any], /, *args: Any, **kwarg
         return run(*args, **kwargs)
 
 
-def _parts(layer: nn.Module) -> list[Any]:
-    """In a quarter of the time that `modules()` takes, which counts where the host is the limit."""
-    parts: list[Any] = [layer]
-    for part in parts:
-        if part._modules:
-            parts += [one for one in part._modules.values() if one is not None]
-    return parts[1:]
+def call_loss(function: Callable[..., torch.Tensor], /, *args: Any) -> Any:
+    """For a function of tensors that is compiled along with the layers."""
+    return _graphs_for(function, is_layer=False).call(function, *args)
 
 
 def _call(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -85,8 +82,9 @@ def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
 
 @dataclasses.dataclass
 class _Graphs:
-    """Those of one class of layer. While a pass is on trial, a compiler's failure is its caller's to see."""
+    """Those of one class of layer, or of a loss. In a trial, a compiler's failure is its caller's to see."""
 
+    is_layer: bool
     has_graphs: bool = False
     has_failed: bool = False
     has_said: bool = False
@@ -106,7 +104,7 @@ class _Graphs:
             mark_dynamic(tensor, (0, 2, 3) if tensor.ndim == 4 else range(min(tensor.ndim, 2)))
         if registry.is_measuring():
             output = self._compiled(run, args, kwargs)
-            if this_thread.taken is not None and self.has_graphs:
+            if this_thread.taken is not None and self.has_graphs and self.is_layer:
                 this_thread.taken.add(COMPILED)
             return output
         if not self.has_failed:
@@ -132,8 +130,8 @@ class _Graphs:
 
 
 @functools.cache
-def _graphs_for(forward: Any) -> _Graphs:
-    return _Graphs()
+def _graphs_for(function: Any, is_layer: bool = True) -> _Graphs:
+    return _Graphs(is_layer)
 
 
 def reason_for(error: Exception) -> str:

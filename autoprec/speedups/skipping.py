@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autoprec._compat.torch_private import module_hooks
+from autoprec._compat.torch_private import has_hooks
 from autoprec.core.guard import this_thread
 from autoprec.core.plan.fusions import PADDING, UNLABELLED
+from autoprec.core.trees import parts_of
 
 KEYWORD = "autoprec_tokens"
 CAUSAL = "causal"
@@ -68,7 +69,7 @@ def call_model(model: Any, kinds: tuple[str, ...], run: Callable[..., Any], args
     may_unmask = CAUSAL in kinds and model.config._attn_implementation == "sdpa" and not this_thread.keeps_masks
     grid = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"][..., 0].detach()
     kinds = tuple(kind for kind in kinds if kind in this_thread.unread)
-    if not (kinds and model.training and torch.is_tensor(grid) and grid.ndim == 2) or args or _is_watched(model):
+    if not (kinds and model.training and torch.is_tensor(grid) and grid.ndim == 2) or args:
         return run(*args, **kwargs)
 
     def per_token(name: str) -> Any:
@@ -84,7 +85,8 @@ def call_model(model: Any, kinds: tuple[str, ...], run: Callable[..., Any], args
         and hasattr(type(model), "generate")
         and model.base_model is not model
     )
-    if mask is None and not has_head:
+    # A hook of the user's would see the other shapes.
+    if (mask is None and not has_head) or has_hooks([model, *parts_of(model)], but_from=_HOOKING):
         return run(*args, **kwargs)
     # Padding counts too where a label asks for its output.
     flags = [torch.ones_like(grid, dtype=torch.bool) if mask is None else mask != 0]
@@ -172,9 +174,3 @@ def _shared(value: Any, tokens: Tokens) -> Any:
     if id(value) not in tokens.shared:
         tokens.shared[id(value)] = value, _packed(value.expand(rows, -1, -1), tokens)
     return tokens.shared[id(value)][1]
-
-
-def _is_watched(model: nn.Module) -> bool:
-    """Whether a hook of the user's would see the other shapes."""
-    homes = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in module_hooks(model.modules()))
-    return not all(home.startswith(_HOOKING) for home in homes)

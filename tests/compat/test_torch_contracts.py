@@ -58,13 +58,6 @@ def test_each_name_has_a_test_here(module):
     assert set(names) - tested == set()
 
 
-def test_the_hooks_of_modules_can_be_listed():
-    layer = torch.nn.Linear(1, 1)
-    layer.register_forward_hook(print)
-    layer.register_forward_pre_hook(repr)
-    assert set(private.module_hooks([layer])) == {print, repr}
-
-
 def test_a_marked_dimension_is_dynamic_in_the_first_graph():
     graphs = []
     doubled = torch.compile(lambda one: 2 * one, backend=lambda graph, inputs: graphs.append(graph) or graph)
@@ -173,6 +166,7 @@ def test_hooks_on_a_module_or_on_all_show(kind):
         # torch would remember the kind of a global backward hook.
         with mock.patch.object(nn.modules.module, "_global_is_full_backward_hook", None), getattr(owner, name)(print):
             assert private.has_hooks([layer])
+            assert not private.has_hooks([layer], but_from=("builtins",))
 
 
 def test_ddp_reduces_a_weight_whose_dtype_has_changed_once_its_reducer_is_rebuilt():
@@ -361,7 +355,8 @@ def test_a_modules_call_goes_through_call_impl_and_its_weights_through_parameter
     layer.register_buffer("table", torch.zeros(1), persistent=False)
     shown = torch.ones(2, 2)
     vars(layer)["_call_impl"], layer._parameters["weight"] = lambda: "wrapped", shown
-    assert layer() == "wrapped" and layer.weight is shown
+    assert layer() == "wrapped"
+    assert layer.weight is shown
     assert set(layer._buffers) == layer._non_persistent_buffers_set == {"table"}
     assert "_orig_mod" in torch.compile(nn.Linear(2, 2), backend="eager")._modules
 

@@ -68,8 +68,8 @@ def test_layers_and_batches_of_any_size_share_their_graphs(checkpointing, compil
         model, BATCHES, tmp_path, extra=ON, gradient_checkpointing=checkpointing
     )
     assert_like_fp32(errors, 0.01)
-    # The first layer's input has no gradient.
-    assert compiler.graphs <= 2
+    # The first layer's input has no gradient, and the loss has a graph of its own.
+    assert compiler.graphs <= 3
     assert compiler.calls >= 5 * len(BATCHES)
     assert "skipped: padding, unlabelled tokens; layers compiled" in str(trainer.autoprec.plan)
     assert "new form" not in said()
@@ -79,7 +79,8 @@ def test_a_reentrant_checkpoint_is_not_compiled_in_one_of_its_two_passes(compile
     reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     errors, trainer = gradient_errors_under_trainer(cases.causal(), BATCHES[:2], tmp_path, extra=ON, **reentrant)
     assert_like_fp32(errors, 0.01)
-    assert compiler.graphs == 0
+    # That of the loss.
+    assert compiler.graphs == 1
     assert "reentrant checkpoint" in " ".join(trainer.autoprec.plan.details.split())
 
 
@@ -102,7 +103,7 @@ def test_a_compiler_that_fails_or_is_wrong_costs_only_the_compiling(fault, reaso
     assert dropped["padding"] is None
 
 
-@pytest.mark.parametrize(("breaks_at", "line"), [(None, "holds up this one step"), (1, "run without compiling")])
+@pytest.mark.parametrize(("breaks_at", "line"), [(None, "holds up this one step"), (2, "run without compiling")])
 def test_inputs_of_a_new_form_in_mid_run_cost_one_line(breaks_at, line, compiler, tmp_path, said):
     compiler.breaks_at = breaks_at
     batches = [*BATCHES[:4], cases.batch(7), BATCHES[4], cases.batch(8)]

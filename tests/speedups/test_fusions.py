@@ -238,7 +238,7 @@ def test_the_loss_is_exact_for_confident_unlikely_and_ignored_tokens(dtype):
     logits, labels = torch.randn(4, 50_000).to(dtype), torch.tensor([0, 1, -100, 3])
     logits[0, 0], logits[1, 1], logits[3, 5:9] = 19, -20, -torch.inf
     found, expected = logits.clone().requires_grad_(), logits.double().requires_grad_()
-    loss = fusions.cross_entropy._causal_loss(None, found, None, 50_000, shift_labels=labels)
+    loss = fusions.cross_entropy._causal_loss(None, False, found, None, 50_000, shift_labels=labels)
     true = F.cross_entropy(expected, labels)
     for one in (loss, true):
         (one * 2**15).backward()

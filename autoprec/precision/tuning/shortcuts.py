@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from autoprec._compat.patching import patched
 from autoprec.core.guard import for_this_thread
-from autoprec.core.plan.fusions import COMPILED, FUSIONS, PADDING, SHORTCUTS, UNLABELLED, Fusion
+from autoprec.core.own_errors import raise_if_own
+from autoprec.core.plan.fusions import COMPILED, FUSIONS, PADDING, SHORTCUTS, SPEEDUPS, UNLABELLED, Fusion
 from autoprec.core.tensors import floats
 from autoprec.errors import AutoPrecError
 from autoprec.precision.profiling.probe import Batch, Prober
@@ -22,6 +23,8 @@ from autoprec.precision.tuning.fusing import fault_of, is_compiled
 from autoprec.precision.tuning.trials import Fit, Trials
 from autoprec.speedups import choosing, compiling, shortcuts, skipping
 from autoprec.speedups.choosing import Kinds
+
+_Found = TypeVar("_Found")
 
 # A batch with a smaller share to skip proves too little, and would not show the gain.
 _LEAST_SKIPPED = 0.05
@@ -62,13 +65,10 @@ def with_shortcuts(trials: Trials, fit: Fit, limit: float, compiles: bool, must_
             return exact.unwatched(fit, fused + kinds)
 
         def fault_with(kinds: Kinds) -> str | None:
-            try:
-                with for_this_thread(taken=taken):
-                    found = tried(kinds)
-            except AutoPrecError:
-                raise
-            except Exception as error:
-                return f"a pass with that raised {compiling.reason_for(error)}"
+            with for_this_thread(taken=taken):
+                found = _or_its_fault(lambda: tried(kinds))
+            if isinstance(found, str):
+                return found
             if unused := next((kind for kind in kinds if not any(prober.ranks.gather(kind in taken))), None):
                 return _NOT_TAKEN[unused]
             return fault_of(exact, found, tried(()) if has_dropout else fit, limit)
@@ -106,16 +106,10 @@ def _candidates(trials: Trials, compiles: bool) -> dict[str, int]:
 
 def _slower(trials: Trials, fit: Fit, kinds: Kinds, others: Kinds) -> dict[str, str]:
     def seconds_of(some: Kinds) -> float:
-        return trials.time_again(
-            fit.plan.policies, fit.scale, tuple(k for k in (*FUSIONS, *SHORTCUTS) if k in others + some)
-        )
+        return trials.time_again(fit.plan.policies, fit.scale, tuple(k for k in SPEEDUPS if k in others + some))
 
-    try:
-        return choosing.slower(kinds, seconds_of)
-    except AutoPrecError:
-        raise
-    except Exception as error:
-        return dict.fromkeys(kinds, f"a pass with that raised {compiling.reason_for(error)}")
+    found = _or_its_fault(lambda: choosing.slower(kinds, seconds_of))
+    return dict.fromkeys(kinds, found) if isinstance(found, str) else found
 
 
 def _mixing(prober: Prober, batch: Batch) -> str | None:
@@ -126,19 +120,30 @@ def _mixing(prober: Prober, batch: Batch) -> str | None:
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
         seen.append(next(floats(output)).detach())
 
-    try:
+    def outputs(kinds: Kinds) -> torch.Tensor:
+        seen.clear()
         # Later batches may need the mask that this one does not, and the other trials leave it out.
         with last[0].register_forward_hook(note), for_this_thread(keeps_masks=True):
-            prober.forward_in_fp32(batch, ())
-            whole, seen[:] = seen[0], []
-            prober.forward_in_fp32(batch, (PADDING,))
+            prober.forward_in_fp32(batch, kinds)
+        return seen[0]
+
+    if isinstance(found := _or_its_fault(lambda: (outputs(()), outputs((PADDING,)))), str):
+        return found
+    whole, packed = found
+    whole = whole * packed.any(-1, keepdim=True) if whole.shape == packed.shape else torch.zeros(())
+    differs = bool(((packed - whole).abs() > _ALIKE * whole.abs().amax(-1, keepdim=True)).any())
+    return "the model mixes tokens outside attention" if any(prober.ranks.gather(differs)) else None
+
+
+def _or_its_fault(measure: Callable[[], _Found]) -> _Found | str:
+    """The same passes have run without the shortcut, so it is to blame for an exception, a lack of memory included."""
+    try:
+        return measure()
     except AutoPrecError:
         raise
     except Exception as error:
+        raise_if_own(error)
         return f"a pass with that raised {compiling.reason_for(error)}"
-    whole = whole * seen[0].any(-1, keepdim=True) if whole.shape == seen[0].shape else torch.zeros(())
-    differs = bool(((seen[0] - whole).abs() > _ALIKE * whole.abs().amax(-1, keepdim=True)).any())
-    return "the model mixes tokens outside attention" if any(prober.ranks.gather(differs)) else None
 
 
 @contextlib.contextmanager

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from autoprec._compat.torch_private import without_autocast
+from autoprec.core.plan.fusions import COMPILED
 from autoprec.core.tensors import HALVES, with_values
+from autoprec.speedups.compiling import call_loss
 from autoprec.speedups.fusions.probing import home_of, is_unpatched, needs_plain_backward
 
 _OVERRIDE, _STOCK = "_loss_function", "ForCausalLMLoss"
@@ -37,7 +39,8 @@ def run(region: Any, form: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any
     module = region.module
     if not _has_stock_loss(module):
         return region.call_inner(*args, **kwargs)
-    vars(module)[_OVERRIDE] = functools.partial(_causal_loss, module.loss_function)
+    compiles = module.training and COMPILED in region.spec.precision.fusions
+    vars(module)[_OVERRIDE] = functools.partial(_causal_loss, module.loss_function, compiles)
     try:
         return region.call_inner(*args, **kwargs)
     finally:
@@ -54,6 +57,7 @@ def _has_stock_loss(module: Any) -> bool:
 
 def _causal_loss(
     stock: Any,
+    compiles: bool,
     /,
     logits: torch.Tensor,
     labels: Any,
@@ -73,11 +77,20 @@ def _causal_loss(
     if len(rows) != len(targets):
         return stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     counts = targets != ignore_index
-    # A second derivative needs a way back to the logits. This is one that does not keep them in memory.
-    link = [with_values(rows, rows.new_empty(()).expand(rows.shape))] if rows.requires_grad else []
-    total = _TokenLosses.apply(rows, targets * counts, counts, link).sum()
+    if compiles and rows.requires_grad:
+        # As a batch of one row, so that only the number of tokens may vary.
+        total = call_loss(_summed_losses, rows[None], targets.view(1, -1), ignore_index)
+    else:
+        # A second derivative needs a way back to the logits. This is one that does not keep them in memory.
+        link = [with_values(rows, rows.new_empty(()).expand(rows.shape))] if rows.requires_grad else []
+        total = _TokenLosses.apply(rows, targets * counts, counts, link).sum()
     divisor = counts.sum() if num_items_in_batch is None else num_items_in_batch
     return total / (divisor.to(total.device) if torch.is_tensor(divisor) else divisor)
+
+
+def _summed_losses(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    """A compiler makes of this one pass over the logits in each direction."""
+    return F.cross_entropy(logits.squeeze(0).float(), targets.squeeze(0), ignore_index=ignore_index, reduction="sum")
 
 
 class _TokenLosses(torch.autograd.Function):

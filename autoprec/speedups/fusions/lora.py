@@ -128,13 +128,13 @@ class _Lora(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             del rows
             weight = ctx.base_weight if isinstance(ctx.base_weight, torch.Tensor) else ctx.base_weight()
-            to_inputs = torch.mm(gradient, weight if weight.dtype is gradient.dtype else weight.to(gradient.dtype))
+            weight = weight if weight.dtype is gradient.dtype else weight.to(gradient.dtype)
+            to_inputs = torch.mm(to_low_rank, half_down)
             if is_plain:
-                to_inputs = to_inputs + to_low_rank @ half_down * (1 if mask is None else mask * factor)
-            elif mask is None:
-                to_inputs.addmm_(to_low_rank, half_down)
+                to_inputs = torch.addmm(to_inputs if mask is None else to_inputs * mask, gradient, weight, beta=factor)
             else:
-                to_inputs.addcmul_(torch.mm(to_low_rank, half_down), mask, value=factor)
+                # The large product waits for its arithmetic and not for memory, so it takes the sum along for free.
+                (to_inputs if mask is None else to_inputs.mul_(mask)).addmm_(gradient, weight, beta=factor)
             to_inputs = to_inputs.view(inputs.shape)
         return to_inputs, to_down, to_up, None
 
