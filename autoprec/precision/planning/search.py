@@ -147,7 +147,9 @@ class Search:
             if self._with(fewer).policies == self._with(moves).policies:
                 continue
             accepted = max(target, limit) if costs[group] >= _WORTH_MARGIN else target
-            worth_a_trial = costs[group] > _WORTH_A_TRIAL or group in quadratic
+            # Were these to pass where a plan with all of them has failed, that would be this batch's luck.
+            has_failed = any(accepted < one < math.inf for tried, one in self._known.items() if {*fewer} <= {*tried})
+            worth_a_trial = (costs[group] > _WORTH_A_TRIAL or group in quadratic) and not has_failed
             if self._trials_left and worth_a_trial and (found := self._try(fewer)) <= accepted:
                 moves, error = fewer, found
         return moves, error

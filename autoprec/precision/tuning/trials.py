@@ -191,8 +191,8 @@ class Trials:
         """The fastest plan found whose error is within `tolerance`, or else the most accurate one.
 
         `on_trial` gets the error of each plan that is tried: about `max_trials`, and then ISOLATING_TRIALS more.
-        All of the plan's remedies for accuracy may add the share `max_slowdown` to a step's time. Unless those at
-        least halve the error, `fit` stays as it is.
+        All of the plan's remedies for accuracy may add the share `max_slowdown` to a step's time, and so may going over
+        to fp16. Unless those at least halve the error, `fit` stays as it is.
         """
         errors, profile, start = [], profile or self._second_reference.profile, fit
 
@@ -208,7 +208,6 @@ class Trials:
             if found.error <= tolerance:
                 return found
             fit = self._in_fp16(fit, count, min(1 + max_slowdown, _FP16_TIME))
-            max_slowdown -= max(fit.seconds / start.seconds - 1, 0.0) if start.seconds else 0.0
             if fit is start and max_slowdown < math.inf:
                 return fit
         found = (

@@ -80,6 +80,17 @@ def test_a_kind_of_layer_that_the_ranking_overrates_is_taken_out_again():
     assert not any(name.endswith("up") for name in plan.policies)
 
 
+def test_no_remedy_is_taken_out_for_a_lucky_trial():
+    model = Model({"h.3.qkv": 0.3}, operands={"h.5.up": 0.047}, scores={"h.5.up": 5.0}, costs={"h.5.up": 0.25})
+
+    def lucky(plan):
+        is_small = "h.3.qkv" in plan.policies and len(plan.policies) < len(LAYERS)
+        return 0.02 if is_small else model.error(plan)
+
+    plan, _ = Search(EMPTY, model.profile, lucky, model.cost, 11).run(model.error(EMPTY), TOLERANCE)
+    assert model.error(plan) < 0.02
+
+
 def test_attention_gets_centred_keys_if_it_has_the_fused_kernel_and_fp32_if_not():
     for keys, expected in ((64, Policy.CENTRED), (0, Policy.FP32)):
         model = Model({"h.0.attention": 0.5})
