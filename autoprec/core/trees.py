@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 
@@ -67,6 +69,18 @@ def parts_of(module: nn.Module) -> list[nn.Module]:
         if part._modules:
             parts += [one for one in part._modules.values() if one is not None]
     return parts[1:]
+
+
+def running_modules() -> Iterator[tuple[nn.Module, str]]:
+    """Each module in whose method this thread is, with the method's name, from the innermost.
+
+    Only methods are looked into. Python keeps a copy of the variables of a frame that has been read, and a script's
+    `del model` would then free nothing.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(caller, nn.Module) and "_modules" in vars(caller):
+            yield caller, frame.f_code.co_name
 
 
 def is_entry_point(module: nn.Module, model: nn.Module) -> bool:

@@ -220,6 +220,14 @@ def test_a_helper_can_be_freed_copied_and_pickled():
     torch.testing.assert_close(copied.encode(step.batches[0]), wanted)
 
 
+def test_a_function_can_free_its_models_and_the_trainer_class_that_it_has_defined(tmp_path):
+    steps.in_compute_loss(step := Step(Encoder(gain=1e6).half(), inputs(2)), tmp_path)
+    weights = [weakref.ref(next(one.parameters())) for one in (step.helper, step.model)]
+    del step
+    gc.collect()
+    assert [one() for one in weights] == [None, None]
+
+
 def test_a_widened_helper_follows_the_scripts_casts():
     step, x = Step(Encoder(gain=1e6).half(), inputs(1)), inputs(1)[0]
     exact = copy.deepcopy(step.helper).float().encode(x)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import gc
 import inspect
-import traceback
 import types
 from collections.abc import Collection
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torch import nn
 
 from autoprec.core.tensors import floats
-from autoprec.core.trees import unwrap
+from autoprec.core.trees import running_modules, unwrap
 
 
 def whole_model(module: nn.Module, known: Collection[nn.Module]) -> nn.Module:
@@ -28,7 +27,7 @@ def whole_model(module: nn.Module, known: Collection[nn.Module]) -> nn.Module:
     hidden are found through the methods that are running.
     """
     parents: dict[int, list[nn.Module]] = {}
-    for other in (*gc.get_objects(), *_running_modules()):
+    for other in (*gc.get_objects(), *(part for one, _ in running_modules() for part in one.modules())):
         if issubclass(type(other), nn.Module):
             for child in vars(other).get("_modules", {}).values():
                 parents.setdefault(id(child), []).append(other)
@@ -52,14 +51,6 @@ def are_optimized(weights: Collection[torch.Tensor]) -> bool:
     optimizers = (one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer))
     groups = (group for one in optimizers for group in vars(one).get("param_groups", ()))
     return not set(weights).isdisjoint(weight for group in groups for weight in group["params"])
-
-
-def _running_modules() -> list[nn.Module]:
-    """The modules in whose methods this thread is, and all their parts."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_argcount]
-    owners = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames)
-    modules = (one for one in owners if isinstance(one, nn.Module) and "_modules" in vars(one))
-    return [part for module in modules for part in module.modules()]
 
 
 def running_method(owners: Collection[nn.Module]) -> tuple[nn.Module, types.FrameType] | None:

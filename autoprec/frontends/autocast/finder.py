@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 
 from autoprec._compat.patching import added
 from autoprec.core import registry
-from autoprec.core.trees import device_of, has_weights, unwrap
+from autoprec.core.trees import device_of, has_weights, running_modules, unwrap
 from autoprec.core.wrapper import has_wrappers, without_wrappers
 from autoprec.frontends import unmanaged
 from autoprec.frontends.autocast import gradients
@@ -123,15 +122,11 @@ def _owner(module: nn.Module) -> nn.Module:
     Modules do not know their parents, and only the stack tells whether a method or the script has made the call.
     """
     owner = module
-    frame: Any = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        caller = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
-        if isinstance(caller, nn.Module) and caller is not module:
+    for caller, method in running_modules():
+        if caller is not module:
             # A model that was itself called, outside autocast, has chosen which of its parts to run in 16 bits.
-            if code.co_name == "_call_impl":
+            if method == "_call_impl":
                 return module
             if any(part is owner for part in caller.modules()) and not hasattr(caller, "training_step"):
                 owner = caller
-        frame = frame.f_back
     return owner

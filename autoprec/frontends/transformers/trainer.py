@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import weakref
 from typing import Any, TypeVar
 
 from accelerate import FullyShardedDataParallelPlugin
@@ -34,7 +35,8 @@ from autoprec.frontends.transformers.trl import TrlMixin
 from autoprec.session.session import Batch, Role, Session
 
 T = TypeVar("T", bound=type)
-_subclasses: dict[type, Any] = {}
+# By the id of the base class. That may be a function's own, and hold a teacher in its closure.
+_subclasses: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @unmanaged.while_managed
@@ -206,10 +208,10 @@ def with_autoprec(trainer_class: T) -> T:
         )
     if issubclass(trainer_class, _Mixin):
         return trainer_class
-    if trainer_class not in _subclasses:
+    subclass: T | None = _subclasses.get(id(trainer_class))
+    if subclass is None:
         name = f"AutoPrec{trainer_class.__name__}"
-        _subclasses[trainer_class] = unmanaged.subclass(name, _Mixin, trainer_class, module=__name__)
-    subclass: T = _subclasses[trainer_class]
+        subclass = _subclasses[id(trainer_class)] = unmanaged.subclass(name, _Mixin, trainer_class, module=__name__)
     return subclass
 
 
