@@ -72,6 +72,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_runs_of_other_files():
+    """A run that a test has dropped goes on looking for models until it is collected, and files come in any order."""
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)

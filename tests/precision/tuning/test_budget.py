@@ -12,10 +12,12 @@ import torch.nn.functional as F
 import transformers as tf
 from accelerate.state import AcceleratorState
 from datasets import Dataset
-from support import arguments, assert_like_fp32, engine_for, events, loss_of, trained
+from support import arguments, assert_like_fp32, autoprec_errors, engine_for, events, loss_of, stock_error, trained
 from torch import nn
 
 import autoprec
+from autoprec.precision.tuning.trials import Trials
+from benchmarks import planted
 from benchmarks.instruments import gradient_error, gradients
 
 INPUTS = torch.randn(8, 64, 32, generator=torch.Generator().manual_seed(0))
@@ -94,6 +96,19 @@ def test_a_smaller_error_without_a_nearly_free_remedy_is_reported(said):
     assert 0.05 < min(own) <= max(own) < 0.2
     assert engine.plan.share_16bit > 0.99
     assert "no remedy that is nearly free" in said()
+
+
+def test_going_over_to_fp16_leaves_the_remedies_their_whole_budget(monkeypatch):
+    # As with many weights and few tokens, where unscaling the gradients is 4% of a step.
+    checking = Trials._checking_seconds
+    monkeypatch.setattr(Trials, "_checking_seconds", lambda one, plan: checking(one, plan) * (1 + 9 * plan.needs_scale))
+    model, batch = planted.pythia(tiny=True), cases.batch(length=32)
+    for layer in model.gpt_neox.layers:
+        layer.attention.query_key_value.weight.data *= 2
+    assert stock_error(model, batch, dtype=torch.bfloat16) > 0.5
+    errors, engine = autoprec_errors(model, [batch], dtype="bf16")
+    assert_like_fp32(errors)
+    assert engine.plan.fast is autoprec.Policy.FP16
 
 
 def test_an_error_that_waits_for_a_second_batch_survives_a_resume():
