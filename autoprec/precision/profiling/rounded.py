@@ -16,13 +16,18 @@ _FEWEST_POSITIONS = 3
 
 
 def rounded_buffers(modules: Mapping[str, nn.Module]) -> dict[str, torch.dtype]:
-    """By name, with the format that each was rounded to. A batch norm's statistics were never exact."""
+    """By name, with the format that each was rounded to."""
     return {
         f"{name}.{key}".lstrip("."): dtype
         for name, module in modules.items()
         for key, buffer in module._buffers.items()
-        if buffer is not None and not hasattr(module, "running_var") and (dtype := _rounded_to(buffer))
+        if buffer is not None and not _derives_its_buffers(module) and (dtype := _rounded_to(buffer))
     }
+
+
+def _derives_its_buffers(module: nn.Module) -> bool:
+    """A batch norm takes them from activations, and an adapter from the loaded weights, so they were never exact."""
+    return hasattr(module, "running_var") or type(module).__module__.startswith("peft.")
 
 
 def _rounded_to(buffer: torch.Tensor) -> torch.dtype | None:

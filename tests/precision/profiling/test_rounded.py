@@ -1,6 +1,7 @@
 """A buffer that was rounded before the run is named, although the reference has the same values."""
 
 import cases
+import peft
 import pytest
 import torch
 from conformance.runs import EVERY, run
@@ -50,4 +51,18 @@ def test_exact_buffers_are_passed_over(said):
     model.register_buffer("counts", torch.arange(200.0).bfloat16())
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * model.counts[199].cos())
     engine_for(model).backward(lambda: loss_of(model, BATCH))
+    assert "rounded" not in said()
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[5, 7]),
+        peft.DeloraConfig(target_modules=["q_proj"]),
+    ],
+    ids=["copied rows", "norms"],
+)
+def test_what_an_adapter_keeps_of_16_bit_weights_is_passed_over(adapter, said):
+    model = peft.get_peft_model(with_only_its_weights_cast(), adapter)
+    engine_for(model, dtype="bf16").backward(lambda: loss_of(model, BATCH))
     assert "rounded" not in said()
