@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,17 @@ def parse_yaml(text: str, source: object, what: str) -> Any:
         raise _too_deep(source, what) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AutoPrecError(f"the {what} {source}{line} is not valid YAML: {error.problem}.") from None
+        problem = f"{error.problem}.{_false_space(text)}"
+        raise AutoPrecError(f"the {what} {source}{line} is not valid YAML: {problem}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise AutoPrecError(f"the {what} {source} is not valid YAML: {error}") from None
+
+
+def _false_space(text: str) -> str:
+    """Text from a web page has these where YAML needs spaces. They do not show, and the parser fails lines later."""
+    found = re.search(r"(?m)(^ *-?|:)\xa0", text)
+    line = found and text.count("\n", 0, found.end()) + 1
+    return f" Line {line} has a no-break space; type an ordinary one." if line else ""
 
 
 def format_yaml(value: Any) -> str:

@@ -15,6 +15,13 @@ def test_a_config_file_is_read_as_typed(tmp_path):
     assert load_config(tmp_path / "config.yaml") == expected
 
 
+@pytest.mark.parametrize("line", ["dtype:\xa0fp16", "\xa0\xa0dtype:\xa0fp16"])
+def test_a_no_break_space_that_breaks_the_yaml_is_named(line, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"# Pasted\xa0text\n{line}\nheadroom: 8\n", encoding="utf-8")
+    with pytest.raises(AutoPrecError, match="Line 2 has a no-break space"):
+        load_config(tmp_path / "config.yaml")
+
+
 def test_a_config_file_is_decoded_as_data_is(tmp_path):
     (tmp_path / "config.yaml").write_text("plan: café.json\n", encoding="cp1252")
     assert load_config(tmp_path / "config.yaml").plan.name == "café.json"
