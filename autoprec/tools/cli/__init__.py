@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import io
 import os
 import signal
 import sys
@@ -39,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words[:1])
         parser.print_help(sys.stderr)
         return 2
+    if words[0] != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        # As stderr does. On Windows, output that is redirected has a code page, which may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Each command parses its own words: argparse's subparsers would take a script's options for theirs.
         return COMMANDS[words[0]].main(words[1:])

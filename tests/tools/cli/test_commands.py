@@ -1,5 +1,7 @@
 """The command's front door: help, unknown commands, and `run`."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +18,13 @@ def test_help_and_recipe_mistakes_wait_for_no_heavy_import(words):
     assert not imported & {"torch", "transformers", "datasets", "pyarrow"}
     assert done.returncode == (0 if "--help" in words else 1)
     assert "Traceback" not in done.stderr
+
+
+def test_letters_that_the_output_cannot_encode_are_spelt_out(tmp_path):
+    plan = shutil.copy(Path(__file__).parents[2] / "samples/v2/autoprec_plan.json", tmp_path / "план.json")
+    command, code_page = [sys.executable, "-m", "autoprec", "report", plan], {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, capture_output=True, check=True, env=os.environ | code_page)
+    assert rb"\u043f\u043b\u0430\u043d.json" in done.stdout
 
 
 def test_no_command_lists_the_commands(autoprec):
