@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autoprec.capture.loss_code import LossCode
+from autoprec.capture.model_calls import ModelCalls
 from autoprec.capture.other_models.finder import AuxiliaryFinder
 from autoprec.capture.record import Record
 from autoprec.core.code import outside_code
@@ -34,10 +35,16 @@ class RecordedLoss:
     """The real backward pass always comes first. It frees the activations, and it shows what a replay must give."""
 
     def __init__(
-        self, context: Context, loss_code: LossCode, finder: AuxiliaryFinder, verifier: Verifier, audit: Audit
+        self,
+        context: Context,
+        loss_code: LossCode,
+        finder: AuxiliaryFinder,
+        verifier: Verifier,
+        audit: Audit,
+        calls: ModelCalls,
     ) -> None:
         self._context, self._loss_code, self._finder = context, loss_code, finder
-        self._verifier, self._audit = verifier, audit
+        self._verifier, self._audit, self._calls = verifier, audit, calls
         # The step in which a test has begun to wait for DDP to sync a pass.
         self._waits_since: int | None = None
 
@@ -105,7 +112,7 @@ class RecordedLoss:
             real = prober.rehearse(Batch(lambda: loss), scale)
             code.is_faithful = code.is_faithful or self._rehearses(batch, scale, real)
             if code.is_faithful:
-                verifier.verify(batch, record.kind)
+                batch = self._verified(batch, record)
             else:
                 verifier.cannot_verify(causes.NOT_REPRODUCED, record.kind)
                 step.fail("was used up in finding that its backward pass cannot be repeated.")
@@ -119,6 +126,11 @@ class RecordedLoss:
         undone, no_hooks = self._context.prober.snapshots.undone(), without_hooks(gradients.weights)
         with tolerated(), undone, no_hooks, gradients.set_aside():
             gradients.trial_backward(loss * 0)
+
+    def _verified(self, batch: Batch, record: Record, caveat: str | None = None) -> Batch:
+        """Holds `batch` against fp32, and gives the one to train on."""
+        self._verifier.verify(batch, record.kind, caveat)
+        return self._calls.without_noise(batch) if self._verifier.found_zero(record.kind) else batch
 
     def _has_all_ranks(self) -> bool:
         """Ranks may make different numbers of passes that DDP does not sync, so a test waits for the one that it does.
@@ -178,7 +190,7 @@ class RecordedLoss:
             elif verifies and any(context.ranks.gather(self._loss_code.calls_in_backward)):
                 verifier.cannot_verify(causes.CALLS_IN_BACKWARD, record.kind)
             return
-        before, loss, replayed = self._conditions(), last.loss, last.replayed
+        before, loss, replayed, batch = self._conditions(), last.loss, last.replayed, last.batch
         with last.keeping_state():
             # On the device, the real gradients would take the memory that the fp32 pass needs for its own.
             exact, real = self._summary(last), on_host(context.gradients.take())
@@ -187,8 +199,8 @@ class RecordedLoss:
             context.gradients.clear()
             if verifies and is_faithful:
                 caveat = f"{causes.NOT_RECORDED}." if record.unseen_has_16_bits else None
-                verifier.verify(last.batch, record.kind, next(filter(None, context.ranks.gather(caveat)), None))
-            if is_faithful and (any(stale) or self._conditions() != before):
+                last.batch = self._verified(batch, record, next(filter(None, context.ranks.gather(caveat)), None))
+            if is_faithful and (any(stale) or self._conditions() != before or last.batch is not batch):
                 real.clear()
                 return last.rerun()
         context.gradients.give_back(real)

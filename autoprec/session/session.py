@@ -132,7 +132,7 @@ class Session:
         self._masters = self._installation.masters
         self._calls = ModelCalls(context, self._loss_code, self._finder, self._begin_call, self._note_failure)
         self._calls.handler = self._handlers.make(self._calls.handle)
-        self._recorded = RecordedLoss(context, self._loss_code, self._finder, verifier, self._audit)
+        self._recorded = RecordedLoss(context, self._loss_code, self._finder, verifier, self._audit, self._calls)
         self._step, self._stopwatch = Step(context, verifier), Stopwatch(device)
         # The step that has just closed, while further optimizers may still follow its verdict.
         self._closed: Step | None = None

@@ -110,7 +110,7 @@ def headline(plan: Plan) -> str:
     scale = f", loss scale {number(plan.loss_scale)}" if plan.loss_scale else ""
     work = f"{math.floor(100 * plan.share_16bit + 1e-9)}% of the work in 16 bits"
     if kept == len(linears) and plan.share_16bit < 0.99:
-        work += "; the rest is other products, such as attention's"
+        work += "; the rest is other products, as in attention or a loss"
     name = str(fast) if fast is plan.dtype else f"{fast} in place of {plan.dtype}"
     return f"{name} for {kept} of {len(linears)} linear layers ({work}){scale}"
 

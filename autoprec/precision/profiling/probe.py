@@ -138,14 +138,15 @@ class Prober:
     def reference(self, batch: Batch, sensitivity: bool = False) -> Reference:
         return self._runner.run(lambda memory: self._reference(batch, sensitivity, memory))
 
-    def nudged_gradients(self, batch: Batch) -> torch.Tensor:
-        """The `gradients` of a `reference`, with another rounding in fp32's last bits, forward and backward."""
+    def gradients_in_fp32(self, batch: Batch, nudged: bool = False) -> torch.Tensor:
+        """The `gradients` of a `reference` alone. If `nudged`, fp32's last bits round otherwise in both passes."""
+        mode, factor = (NudgedFp32, _NUDGE) if nudged else (InFp32, 1.0)
 
         def attempt(memory: MemoryMode) -> torch.Tensor:
             with self._quietly_in_fp32(batch, memory.offload) as sketches:
-                with memory.running(self.models, Tracker()), NudgedFp32():
-                    self._backward(batch, batch.run(), _NUDGE)
-                return sketches.rows() / _NUDGE
+                with memory.running(self.models, Tracker()), mode():
+                    self._backward(batch, batch.run(), factor)
+                return sketches.rows() / factor
 
         return self._runner.run(attempt)
 

@@ -98,8 +98,9 @@ class Trials:
         return self._batch
 
     def against_new_reference(self) -> Trials:
-        """For the same batch, after a change to the models."""
-        return Trials(self._prober, self._batch, self._prober.reference(self._batch), self._planner, self._scaled)
+        """For the same batch, after a change to the models that leaves their profile as good as it was."""
+        reference = dataclasses.replace(self._reference, gradients=self._prober.gradients_in_fp32(self._batch))
+        return Trials(self._prober, self._batch, reference, self._planner, self._scaled)
 
     def unwatched(self, fit: Fit, kinds: tuple[str, ...]) -> Fit:
         """`fit`, as its batch fares with these speed-ups in a pass that may be compiled."""
@@ -279,7 +280,9 @@ class Trials:
 
     @functools.cached_property
     def _nudged(self) -> list[Part]:
-        return self._prober.parts(self._batch, self._prober.nudged_gradients(self._batch), self._reference)
+        return self._prober.parts(
+            self._batch, self._prober.gradients_in_fp32(self._batch, nudged=True), self._reference
+        )
 
     def _cost(self, fit: Fit, profile: Profile) -> Callable[[str, Policy], float]:
         costs = dataclasses.replace(self._costs, profile=profile)

@@ -146,8 +146,13 @@ def test_a_gradient_that_is_fp32s_own_rounding_starts_no_search():
     assert engine.plan.gradient_error < 0.02
 
 
-def test_grpo_with_adapters_measures_a_later_batch_if_the_first_rewards_tie(tmp_path):
+@pytest.mark.parametrize("has_own_loss", [False, True])
+def test_grpo_with_adapters_measures_a_later_batch_if_the_first_rewards_tie(has_own_loss, tmp_path):
     trl, peft, calls = pytest.importorskip("trl"), pytest.importorskip("peft"), []
+
+    class Own(trl.GRPOTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
 
     def reward(**_):
         calls.append(1)
@@ -155,7 +160,7 @@ def test_grpo_with_adapters_measures_a_later_batch_if_the_first_rewards_tie(tmp_
 
     settings = {"beta": 0.04, "num_generations": 4, "max_completion_length": 4, "max_steps": 4}
     args = arguments(tmp_path, trl.GRPOConfig, train_sampling_strategy="random", fp16=False, bf16=True, **settings)
-    trainer = autoprec.with_autoprec(trl.GRPOTrainer)(
+    trainer = autoprec.with_autoprec(Own if has_own_loss else trl.GRPOTrainer)(
         offset_logits(16),
         reward,
         args,
@@ -164,6 +169,8 @@ def test_grpo_with_adapters_measures_a_later_batch_if_the_first_rewards_tie(tmp_
         peft_config=peft.LoraConfig(target_modules="all-linear"),
     )
     trainer.train()
+    # As in fp32. Adam would make a whole step of any noise.
+    assert [one["grad_norm"] for one in trainer.state.log_history[:2]] == [0, 0]
     assert min(event["step"] for event in events(tmp_path, "verify") + events(tmp_path, "search")) == 3
     assert trainer.autoprec.plan.share_16bit > 0.5
 
@@ -222,7 +229,10 @@ def test_a_cached_contrastive_loss_in_a_trainer_gets_the_true_reason(tmp_path, s
     assert "compiled" not in said()
 
 
-def test_warm_up_makes_as_many_calls_for_each_layer_in_a_deep_model_as_in_a_shallow_one():
+def test_warm_up_makes_as_many_calls_for_each_layer_in_a_deep_model_as_in_a_shallow_one(monkeypatch):
+    # Only the deep one would be timed, and in as many passes as the clock's noise calls for.
+    monkeypatch.setattr(Trials, "can_be_timed", False)
+
     def calls(layers):
         engine = engine_for(model := cases.lora(cases.causal(num_hidden_layers=layers)), dtype="bf16")
         with cProfile.Profile() as profile:
