@@ -8,25 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import curves, output
+from benchmarks import output
 from benchmarks.compare import compare
 from benchmarks.host import host_time
 from benchmarks.methods import NAMES, WARMUP
 from benchmarks.speed import LONG, WORKLOADS
 from benchmarks.tables import tables
-from benchmarks.workloads import RANDOM, SAMPLE, Workload, read_pairs
+from benchmarks.workloads import RANDOM, SAMPLE, Workload
 
 _SMALL = Workload(RANDOM, rows=2, length=64)
 _PYTHIA = [WORKLOADS["pythia"], WORKLOADS["pythia-bf16"]]
 COMPARISONS = {
     "pretrained": [WORKLOADS["t5-small"], WORKLOADS["t5-base"], *_PYTHIA, WORKLOADS["smollm2"]],
-    "healthy": [Workload("google-t5/t5-small"), Workload("google-t5/t5-base")],
     "random": [WORKLOADS["lora"], WORKLOADS["mixtral"], WORKLOADS["phimoe"]],
     "methods": [Workload(RANDOM, "4bit", length=128, width=512)],
     "growth": [_SMALL, replace(_SMALL, layers=40), replace(_SMALL, length=640)],
     "long": [replace(workload, rows=1, length=LONG) for workload in _PYTHIA],
 }
-PARTS = (*COMPARISONS, "host", "curve")
+PARTS = (*COMPARISONS, "host")
 WITHOUT_DOWNLOAD = ("random", "methods", "growth", "host")
 DEFAULT = ("pretrained", "long", *WITHOUT_DOWNLOAD)
 
@@ -50,11 +49,6 @@ def main() -> None:
     if "host" in parts:
         begin("host time")
         results["host"] = host_time(device, 30 * options.rounds)
-    if "curve" in parts:
-        begin("loss curve")
-        name, pairs = WORKLOADS["t5-small"].model, read_pairs(options.data, options.columns)
-        results["curve"] = curves.fine_tune(name, pairs, options.steps, length=128)
-        curves.draw(results["curve"], f"{name}, {options.steps} steps", options.out / "loss.png")
     begin(f"done\n\n{tables(results)}")
 
 
@@ -68,7 +62,6 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="only workloads whose name holds this text")
     parser.add_argument("--methods", nargs="+", choices=NAMES, help="beside fp32, stock and autoprec, in every part")
     parser.add_argument("--rounds", type=int, default=2, help="batches after warm-up; long rows get half as many")
-    parser.add_argument("--steps", type=int, default=100, help="steps of the loss curve")
     return parser.parse_args()
 
 

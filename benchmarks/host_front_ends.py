@@ -22,8 +22,8 @@ import torch
 import transformers as tf
 
 import autoprec
-from benchmarks.curves import StockTrainer
 from benchmarks.host import tiny_llama
+from benchmarks.stock import StockTrainer
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _BATCH = dict.fromkeys(("input_ids", "labels"), torch.arange(4)[None])

@@ -13,7 +13,7 @@ Comparison = dict[str, Any]
 
 def tables(results: dict[str, Any]) -> str:
     sections = [f"{results['machine']}.\n"]
-    if main := [one for part in ("pretrained", "long", "healthy", "random") for one in results.get(part, ())]:
+    if main := [one for part in ("pretrained", "long", "random") for one in results.get(part, ())]:
         sections += ["## Accuracy\n", _accuracy(main), "## Estimated speed\n", _speed(main, results["device"])]
         sections += ["## Memory and warm-up\n", _memory(main)]
     if "host" in results:
@@ -22,8 +22,6 @@ def tables(results: dict[str, Any]) -> str:
         sections += ["## Other remedies\n", _methods(comparison)]
     if "growth" in results:
         sections += ["## Warm-up as a model grows\n", _growth(results["growth"])]
-    if "curve" in results:
-        sections += ["## Fine-tuning\n", _curve(results["curve"])]
     return "\n".join(sections)
 
 
@@ -78,11 +76,3 @@ def _growth(comparisons: list[Comparison]) -> str:
         peak = own["warm_up_peak_bytes"] / own["peak_bytes"]
         rows.append([one["workload"], f"{own['warm_up_in_fp32_steps']:.0f}", f"{peak:.2f}"])
     return markdown(["Workload", "Warm-up (fp32 steps)", "Its peak / a steady step's"], rows)
-
-
-def _curve(runs: dict[str, Any]) -> str:
-    rows = [
-        [name, f"{run['eval_loss_before']:.4f}", f"{run['eval_loss']:.4f}", str(run["lost_steps"])]
-        for name, run in runs.items()
-    ]
-    return markdown(["Run", "Eval loss before", "After", "Steps lost"], rows).replace("nan", "NaN")

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 # A GPU host may have nothing but torch, transformers, accelerate, peft and pytest. CI must have everything.
-OPTIONAL = """bitsandbytes trl datasets omegaconf hypothesis pyarrow pandas matplotlib PIL lightning diffusers
+OPTIONAL = """bitsandbytes trl datasets omegaconf hypothesis pyarrow pandas PIL lightning diffusers
     sentencepiece scipy openpyxl soundfile deepspeed"""
 MISSING = [name for name in OPTIONAL.split() if not importlib.util.find_spec(name) and not os.environ.get("CI")]
 

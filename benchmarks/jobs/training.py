@@ -89,7 +89,7 @@ def _trainer_class(run: Run) -> type:
     if (run.method, run.job.precision, run.device) != ("stock", "fp16", "cpu"):
         return kind
     # Only here, since it imports autoprec for the CPU's rehearsal of CUDA.
-    from benchmarks.curves import StockFp16
+    from benchmarks.stock import StockFp16
 
     return type(kind.__name__, (StockFp16, kind), {})
 

@@ -18,7 +18,7 @@ from support import engine_for, logged, loss_of, python, same_weights, trained, 
 from autoprec import AutoPrecError, Plan
 from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from autoprec.tools.cli import main
-from benchmarks.curves import StockTrainer
+from benchmarks.stock import StockTrainer
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 CALM = [cases.batch(seed) for seed in range(7)]

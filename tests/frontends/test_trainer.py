@@ -23,8 +23,8 @@ from support import (
 
 from autoprec import AutoPrecError, AutoPrecSeq2SeqTrainer, AutoPrecTrainer, Plan, with_autoprec
 from autoprec.precision.cpu_emulation.rehearsal import rehearsal
-from benchmarks.curves import StockTrainer
 from benchmarks.instruments import HostSyncs
+from benchmarks.stock import StockTrainer
 
 CALM = [cases.batch(seed) for seed in range(8)]
 UNFUSED = {"autoprec": {"fuse": False}}

@@ -12,8 +12,8 @@ from peft import LoraConfig
 from support import arguments, events, logged
 
 from autoprec import with_autoprec
-from benchmarks.curves import StockFp16
 from benchmarks.instruments import LinearFlops
+from benchmarks.stock import StockFp16
 
 trl = pytest.importorskip("trl")
 

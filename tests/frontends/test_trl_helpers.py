@@ -10,7 +10,7 @@ from datasets import Dataset
 from support import arguments, logged
 
 from autoprec import with_autoprec
-from benchmarks.curves import StockFp16
+from benchmarks.stock import StockFp16
 
 trl = pytest.importorskip("trl")
 with warnings.catch_warnings():

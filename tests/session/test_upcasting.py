@@ -10,7 +10,7 @@ from support import engine_for, in_fp32, logged, loss_of, same_weights, trained,
 from autoprec import AutoPrec, AutoPrecError
 from autoprec.core.plan.names import is_adapter
 from autoprec.weights import upcasting
-from benchmarks.curves import StockTrainer
+from benchmarks.stock import StockTrainer
 
 BATCH = cases.batch()
 DATA = cases.rows([BATCH] * 4)

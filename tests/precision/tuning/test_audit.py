@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from autoprec import AutoPrec, AutoPrecError
-from benchmarks.curves import StockTrainer
 from benchmarks.instruments import gradient_error, gradients
+from benchmarks.stock import StockTrainer
 
 BATCH = cases.batch()
 DATA = cases.rows([cases.batch(seed) for seed in range(2)])
