@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from support import engine_for, loss_of, python
 
 from autoprec._compat.patching import patched
+from autoprec.core.tensors import HALVES, cast
+from autoprec.precision.cpu_emulation import rehearsal as emulation
 from autoprec.precision.cpu_emulation.rehearsal import rehearsal
 from benchmarks.instruments import LinearFlops
 
@@ -63,6 +65,18 @@ def test_both_formats_can_be_rehearsed_at_once(outer, inner, monkeypatch):
         assert norm(torch.float16, torch.float16) is torch.float32
         assert norm(torch.bfloat16, torch.bfloat16) is torch.bfloat16
         assert norm(torch.bfloat16, torch.float32) is torch.float32
+
+
+@pytest.mark.parametrize(("rows", "is_widened"), [(2, False), (64, True)])
+def test_a_cpu_without_bf16_widens_only_the_products_that_repay_it(rows, is_widened, monkeypatch):
+    casts = []
+    monkeypatch.setattr(emulation, "_slow_dtypes", lambda: HALVES)
+    monkeypatch.setattr(emulation, "cast", lambda *args, **kwargs: casts.append(args) or cast(*args, **kwargs))
+    left, right = torch.randn(rows, 300).bfloat16(), torch.randn(300, 64).bfloat16()
+    with rehearsal("cpu", torch.bfloat16):
+        product = left @ right
+    assert bool(casts) is is_widened
+    torch.testing.assert_close(product, (left.float() @ right.float()).bfloat16(), rtol=2**-7, atol=1e-4)
 
 
 def test_fp16_products_sum_in_fp32_and_round_once():

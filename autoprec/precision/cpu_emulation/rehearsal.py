@@ -26,6 +26,9 @@ PRODUCTS = """mm mm.out addmm addmm.out addmm_ bmm baddbmm convolution convoluti
 
 # A T4 works on 40 tiles of a product at once. With fewer, cuBLAS may split a long sum to keep it busy.
 _TILE, _TILES_AT_ONCE, _SHORTEST_PART = 128, 40, 1024
+# In multiplications.
+_SMALL = 2**16
+_MATRICES = frozenset(operators("mm mm.out addmm addmm.out addmm_"))
 
 _Install = Callable[[torch.library.Library], None]
 _lock = threading.Lock()
@@ -90,7 +93,7 @@ def _slow_dtypes() -> tuple[torch.dtype, ...]:
 def _product(operator: Any, native: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
     """16-bit operands, fp32 sums and a 16-bit result: a tensor core's arithmetic."""
     dtype = args[0].dtype
-    if dtype not in _slow_dtypes() or args[1].dtype is not dtype:
+    if dtype not in _slow_dtypes() or args[1].dtype is not dtype or _is_small_in_bf16(operator, args):
         return native.call_boxed(keyset, *args, **kwargs)
     in_place = operator is torch.ops.aten.addmm_.default
     target = args[0] if in_place else kwargs.pop("out", None)
@@ -105,6 +108,11 @@ def _product(operator: Any, native: Any, keyset: Any, *args: Any, **kwargs: Any)
         # The second result is the log of the softmax's denominator, which the kernel keeps in fp32.
         return result[0].to(dtype), result[1]
     return cast(result, dtype, only=(torch.float32,))
+
+
+def _is_small_in_bf16(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Widening the operands would then take longer than the CPU's own slow product."""
+    return operator in _MATRICES and args[0].dtype is torch.bfloat16 and args[-2].numel() * args[-1].shape[1] <= _SMALL
 
 
 def _parts_of_the_sum(left: torch.Tensor, right: torch.Tensor) -> int:
