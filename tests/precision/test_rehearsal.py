@@ -79,6 +79,12 @@ def test_a_cpu_without_bf16_widens_only_the_products_that_repay_it(rows, is_wide
     torch.testing.assert_close(product, (left.float() @ right.float()).bfloat16(), rtol=2**-7, atol=1e-4)
 
 
+def test_a_malformed_bf16_product_raises_torchs_own_error(monkeypatch):
+    monkeypatch.setattr(emulation, "_slow_dtypes", lambda: HALVES)
+    with rehearsal("cpu", torch.bfloat16), pytest.raises(RuntimeError, match="must be a matrix"):
+        torch.mm(torch.ones(2, 2).bfloat16(), torch.ones(2).bfloat16())
+
+
 def test_fp16_products_sum_in_fp32_and_round_once():
     left, right = torch.randn(8, 300).half() * 100, torch.randn(300, 8).half() * 50
     with rehearsal("cpu", torch.float16):

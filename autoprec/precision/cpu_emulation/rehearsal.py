@@ -26,8 +26,7 @@ PRODUCTS = """mm mm.out addmm addmm.out addmm_ bmm baddbmm convolution convoluti
 
 # A T4 works on 40 tiles of a product at once. With fewer, cuBLAS may split a long sum to keep it busy.
 _TILE, _TILES_AT_ONCE, _SHORTEST_PART = 128, 40, 1024
-# In multiplications.
-_SMALL = 2**16
+_FEW_MULTIPLICATIONS = 2**16
 _MATRICES = frozenset(operators("mm mm.out addmm addmm.out addmm_"))
 
 _Install = Callable[[torch.library.Library], None]
@@ -112,7 +111,10 @@ def _product(operator: Any, native: Any, keyset: Any, *args: Any, **kwargs: Any)
 
 def _is_small_in_bf16(operator: Any, args: tuple[Any, ...]) -> bool:
     """Widening the operands would then take longer than the CPU's own slow product."""
-    return operator in _MATRICES and args[0].dtype is torch.bfloat16 and args[-2].numel() * args[-1].shape[1] <= _SMALL
+    if operator not in _MATRICES or args[0].dtype is not torch.bfloat16:
+        return False
+    left, right = args[-2:]
+    return left.numel() * right.shape[1:].numel() <= _FEW_MULTIPLICATIONS
 
 
 def _parts_of_the_sum(left: torch.Tensor, right: torch.Tensor) -> int:
