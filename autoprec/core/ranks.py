@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
+import functools
+import time
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -35,6 +38,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
+        _linger_at_exit()
         # NCCL sends objects through the current device. A script that never set it has every rank on the first.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             dist.all_gather_object(values, value)
@@ -45,7 +49,7 @@ class Ranks:
         if self.size == 1:
             return to_host(values)
         stacked = torch.stack([v.detach().reshape(()).to(self.device, torch.float32) for v in values])
-        dist.all_reduce(stacked)
+        self.reduce(stacked)
         return (stacked / self.size).tolist()
 
     def largest(self, values: Sequence[float]) -> list[float]:
@@ -53,8 +57,23 @@ class Ranks:
         if self.size == 1:
             return list(values)
         stacked = torch.tensor(values, dtype=torch.float32, device=self.device)
-        dist.all_reduce(stacked, dist.ReduceOp.MAX)
+        self.reduce(stacked, "MAX")
         return stacked.tolist()
 
     def average(self, tensor: torch.Tensor) -> None:
-        dist.all_reduce(tensor.div_(self.size))
+        self.reduce(tensor.div_(self.size))
+
+    def reduce(self, tensor: torch.Tensor, operation: Literal["SUM", "MAX"] = "SUM") -> None:
+        """In place."""
+        _linger_at_exit()
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
+
+
+@functools.cache
+def _linger_at_exit() -> None:
+    """gloo's threads free a collective's tensors after the call has returned, and need the GIL for that.
+
+    One that is still waiting for it when Python shuts down aborts the process. torch has no way to wait for them,
+    short of ending a group that the script or its DDP model may still hold.
+    """
+    atexit.register(time.sleep, 0.25)

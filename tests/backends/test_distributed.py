@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.metadata
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,42 @@ def test_only_rank_0_speaks(backend, results):
     folder, _ = results(backend)
     assert "widened" in (folder / "rank0.log").read_text()
     assert (folder / "rank1.log").read_text() == ""
+
+
+ENDS_AFTER_A_STEP = """
+import os, sys
+from pathlib import Path
+import torch, torch.distributed as dist
+import autoprec
+
+autoprec.enable()
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+# As on a busy machine: gloo's threads get the core only while the script waits.
+cores = sorted(os.sched_getaffinity(0))
+workers = 0
+for task in Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(task.name), {cores[dist.get_rank() % len(cores)]})
+    if "runloop" in (task / "comm").read_text():
+        os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+        workers += 1
+assert workers
+
+with torch.autocast("cpu", torch.bfloat16):
+    loss = model(torch.randn(4, 8)).float().square().mean()
+loss.backward()
+optimizer.step()
+if sys.argv[1] == "destroyed":
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.parametrize("group", ["left", "destroyed"])
+def test_a_script_that_ends_right_after_a_step_exits_cleanly(group, tmp_path):
+    (tmp_path / "script.py").write_text(ENDS_AFTER_A_STEP)
+    process = python("script.py", group, ranks=2, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    assert "gradient error against fp32" in process.stderr

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from autoprec.backends.shards import LocalMode
 from autoprec.core.memory import is_out_of_memory
@@ -70,11 +69,12 @@ class _RollCall(LocalMode):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         self.has_failed = False
+        self._ranks = ranks
         self._flag = torch.zeros(1, device=ranks.device)
 
     def call(self, failed: bool) -> bool:
         """Whether any rank has failed. After that, no rank calls again."""
-        dist.all_reduce(self._flag.fill_(failed))
+        self._ranks.reduce(self._flag.fill_(failed))
         self.has_failed = bool(self._flag.tolist()[0])
         return self.has_failed
 

@@ -9,8 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from transformers import ProgressCallback, TrainerCallback
+
+from autoprec.core.ranks import Ranks
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SHOWN = {
@@ -73,12 +74,8 @@ class SaveOnSignal(TrainerCallback):
         os.write(2, f"\nautoprec: stopping after this step, to save a checkpoint.{again}\n".encode())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        received = self.received
-        if args.world_size > 1:
-            # Ranks get a signal at different moments, and one that stopped alone would hang the others.
-            shared = torch.tensor(received, device=args.device)
-            torch.distributed.all_reduce(shared, op=torch.distributed.ReduceOp.MAX)
-            received = int(shared)
+        # Ranks get a signal at different moments, and one that stopped alone would hang the others.
+        received = int(Ranks(args.device).largest([self.received])[0])
         if received and state.global_step < state.max_steps:
             self.stopped_by = received
             control.should_save = control.should_training_stop = True

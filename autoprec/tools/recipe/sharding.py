@@ -76,7 +76,7 @@ def gather_when_saving(trainer: Any) -> None:
 def end_sharded_run() -> None:
     """On all ranks. A model that is loaded from here on, as for merging, is whole."""
     deepspeed.unset_hf_deepspeed_config()
-    # Left to the end of the process, its threads can abort that.
+    # The first rank may go on alone.
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
