@@ -14,7 +14,7 @@ from autoprec._compat.patching import patched
 from autoprec._compat.torch_private import custom_function_of, has_backward_hooks, on_custom_functions
 
 # Their functions are linear in the gradient, and keep it to themselves. The last two are flash-attn's.
-_LIBRARIES = {"torch", "autoprec", "transformers", "bitsandbytes", "flash_attn", "flash"}
+_LIBRARIES = {"torch", "autoprec", "transformers", "trl", "peft", "bitsandbytes", "flash_attn", "flash"}
 # torch makes the function of a custom operator, and puts this before the operator's namespace.
 _OPERATOR = "GeneratedBackwardFor_"
 

@@ -2,13 +2,17 @@
 
 import copy
 
+import cases
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 from backward_code import BATCHES, FAINT, Routed, loss, on_activation
 from conformance.user_code import FRONT_ENDS, Script
-from support import engine_for
+from datasets import Dataset
+from support import arguments, engine_for
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 import autoprec
 from autoprec.core.hardware import Hardware
@@ -180,3 +184,28 @@ def test_a_script_with_a_scaler_of_its_own_keeps_its_scale():
     model.first.weight.register_hook(lambda gradient: None)
     accelerator.backward(loss(model, BATCHES[0]))
     assert (accelerator.autoprec.plan.entries, accelerator.scaler.get_scale() > 1) == ((), True)
+
+
+@pytest.mark.usefixtures("_t4")
+@pytest.mark.parametrize("adapter", [None, peft.LoHaConfig(target_modules=["q_proj", "v_proj"])], ids=["head", "LoHa"])
+def test_the_custom_functions_of_trl_and_peft_leave_a_run_its_scale(adapter, tmp_path):
+    trl = pytest.importorskip("trl")
+    data = Dataset.from_list([{"input_ids": row.tolist()} for row in cases.batch()["input_ids"]])
+
+    def train(kind, bf16):
+        torch.manual_seed(0)
+        args = arguments(tmp_path, trl.SFTConfig, fp16=False, bf16=bf16, optim="sgd", learning_rate=0.1)
+        trainer = kind(
+            cases.causal(), args, train_dataset=data, peft_config=adapter, processing_class=cases.tokenizer()
+        )
+        weights = [one for one in trainer.model.parameters() if one.requires_grad]
+        before = parameters_to_vector(weights).detach()
+        trainer.train()
+        return trainer, parameters_to_vector(weights).detach() - before
+
+    (_, exact), (_, stock) = train(trl.SFTTrainer, False), train(trl.SFTTrainer, True)
+    trainer, update = train(autoprec.with_autoprec(trl.SFTTrainer), True)
+    plan = trainer.autoprec.plan
+    assert (plan.dtype, plan.entries) == (Policy.FP16, ())
+    assert plan.loss_scale
+    assert (update - exact).norm() < 0.002 * exact.norm() < (stock - exact).norm()
