@@ -36,9 +36,6 @@ trainer = tf.Trainer(model, arguments(folder, **sharding), train_dataset=data)
 trainer.train()
 trainer.save_model()
 trainer.save_state()
-# Or gloo's threads may still be freeing tensors as Python ends, which aborts the process.
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
 """
 
 

@@ -76,7 +76,7 @@ def gather_when_saving(trainer: Any) -> None:
 def end_sharded_run() -> None:
     """On all ranks. A model that is loaded from here on, as for merging, is whole."""
     deepspeed.unset_hf_deepspeed_config()
-    # The first rank may go on alone.
+    # While there is a group, transformers may load a model as for FSDP.
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
